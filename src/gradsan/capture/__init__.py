@@ -1,0 +1,1 @@
+"""Watching a running PyTorch. The only package that imports torch."""

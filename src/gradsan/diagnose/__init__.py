@@ -1,0 +1,1 @@
+"""Events to causes, aliases and origins."""
