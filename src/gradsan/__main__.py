@@ -1,0 +1,3 @@
+from gradsan.cli import main
+
+main(prog_name="gradsan")

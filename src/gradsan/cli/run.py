@@ -1,0 +1,112 @@
+"""`gradsan run`."""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from gradsan import config, render
+from gradsan.cli import MISUSE
+from gradsan.cli.options import TargetCommand, output_options, save_report, write_report
+from gradsan.errors import GradsanError
+from gradsan.findings import Finding, Report
+from gradsan.launch.launcher import launch
+from gradsan.launch.outcome import Outcome
+from gradsan.launch.process import exit_as
+from gradsan.launch.target import Target
+
+FINDINGS = 66
+
+
+@click.command("run", cls=TargetCommand, short_help="Run a program, and name each line that overwrites a saved tensor.")
+@click.option(
+    "--keep-going", is_flag=True, help="Train on with right gradients from copies, and report each fault once."
+)
+@click.option("--copy-limit", metavar="SIZE", help="Stop before the copies take more memory. [default: 2GiB]")
+@click.option("--pdb", "debug", is_flag=True, help="Stop in pdb at an offending write. Implies --keep-going.")
+@output_options
+def command(
+    target: Target, keep_going: bool, copy_limit: str | None, debug: bool, output_format: str, output_file: Path | None
+) -> None:
+    """Run a program, and name each line that overwrites a tensor that backward needs.
+
+    Everything after the script, module or command belongs to it. The report goes to stderr. The exit status is the
+    program's own if it failed, else 66 with findings, else 0.
+    """
+    settings = config.load(Path.cwd())
+    settings = replace(settings, keep_going=settings.keep_going or keep_going or debug)
+    if copy_limit is not None:
+        settings = replace(settings, copy_limit=config.parse_size(copy_limit, "--copy-limit"))
+    reporter = _Reporter(output_format, output_file, live=settings.keep_going and not debug)
+    reporter.begin()
+    on_write = "gradsan.launch.debugger:stop_at" if debug else ""
+    outcome = launch(target, settings, on_write=on_write, on_news=reporter.news)
+    status = outcome.returncode or (FINDINGS if outcome.findings else MISUSE if outcome.failures else 0)
+    try:
+        reporter.finish(outcome)
+    except Exception as error:
+        if not outcome.returncode:
+            raise
+        with suppress(OSError):  # the program's own failure decides the exit status
+            click.echo(f"gradsan: error: {error if isinstance(error, GradsanError) else repr(error)}", err=True)
+    exit_as(status)
+
+
+class _Reporter:
+    """Reports while the job runs, so that its findings are out even if the launcher is killed with it."""
+
+    def __init__(self, output_format: str, output_file: Path | None, *, live: bool) -> None:
+        self._format = output_format
+        self._file = output_file
+        self._prints_live = live and output_file is None and output_format in render.FOR_PEOPLE
+        # A pipe or a device would keep every state of the report, not only the last.
+        rewritable = (
+            output_file and not output_file.is_symlink() and (output_file.is_file() or not output_file.exists())
+        )
+        self._live_file = output_file if rewritable else None
+        self._printed: set[Hashable] = set()
+
+    def begin(self) -> None:
+        """Replaces an earlier run's report, which could pass for this one's."""
+        if self._live_file:
+            try:
+                save_report(Outcome().report(), self._format, self._live_file)
+            except OSError as error:
+                raise GradsanError(f"cannot write the report to {self._file}: {error.strerror}") from None
+
+    def news(self, outcome: Outcome) -> None:
+        with suppress(Exception):  # the job goes on, and `finish` meets the same failure and tells of it
+            if self._live_file:
+                save_report(_with_help(outcome), self._format, self._live_file)
+            elif self._prints_live:
+                fresh = [finding for finding in _with_help(outcome).findings if finding.key not in self._printed]
+                write_report(Report(fresh), self._format, None, err=True)
+                self._printed |= {key for finding in fresh for key in (finding.key, _state(finding))}
+
+    def finish(self, outcome: Outcome) -> None:
+        report = _with_help(outcome)
+        printed = [finding for finding in report.findings if _state(finding) in self._printed]
+        unprinted = [finding for finding in report.findings if _state(finding) not in self._printed]
+        if report.findings and self._file is None and self._format == "full":
+            click.echo(err=True)  # apart from the program's traceback
+        if printed and self._format == "full":  # they have long scrolled away
+            write_report(Report(unprinted), "full", None, err=True)
+            write_report(replace(report, findings=printed), "concise", None, err=True)
+        else:
+            write_report(replace(report, findings=unprinted), self._format, self._file, err=True)
+
+
+def _state(finding: Finding) -> Hashable:
+    """Changes when a printed report has come to lack a line that writes."""
+    return finding.key, frozenset(site.place for site in finding.writes)
+
+
+def _with_help(outcome: Outcome) -> Report:
+    if outcome.findings:
+        from gradsan.fix.propose import suggest
+
+        outcome.use_sources()
+        suggest(outcome.findings)
+    return outcome.report()

@@ -1,0 +1,131 @@
+"""The file in which one process tells the launcher what it has seen, complete at whatever moment it is killed.
+
+It starts with counters, which the process maps into memory so that counting a backward costs no system call: the
+backward calls, then the repeats of each finding. Lines of JSON follow.
+"""
+
+import atexit
+import json
+import mmap
+import os
+import tempfile
+import threading
+from array import array
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gradsan.findings import Finding
+from gradsan.source import files
+
+if TYPE_CHECKING:
+    from gradsan.capture.watcher import Watcher
+
+SUFFIX = ".journal"
+_COUNTERS = 2048
+_HEADER = _COUNTERS * 8
+
+
+class Writer:
+    """Creates its file only when there is something to tell, since data loaders start many processes that have not."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._watcher: Watcher | None = None
+        self._begin()
+
+    def follow(self, watcher: "Watcher") -> None:
+        self._watcher = watcher
+        watcher.after_backward.append(self._update)
+        atexit.register(self._update)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._begin)
+
+    def add(self, finding: Finding) -> None:
+        """Records the finding's latest state, with its source: the files may be edited or gone by the job's end."""
+        with self._lock, suppress(OSError):
+            number, _ = self._findings.setdefault(id(finding), (len(self._findings) + 1, finding))
+            sites = (*finding.writes, *finding.saves, *finding.origins, *finding.aliases, *finding.uses)
+            names = {frame.file for site in sites for frame in (site, site.innermost)} - self._files
+            self._files |= names
+            sources = {name: lines for name in names if (lines := files.lines(name))}
+            self._append({"number": number, "finding": finding.to_json(), "sources": sources})
+        self._update()
+
+    def _begin(self) -> None:
+        """Starts afresh, as a forked process must: what it inherits is in its parent's file."""
+        watcher = self._watcher
+        self._lock = threading.RLock()
+        self._path = ""
+        self._counters: memoryview | None = None
+        self._findings: dict[int, tuple[int, Finding]] = {}
+        self._files: set[str] = set()
+        self._blind_spots = len(watcher.blind_spots) if watcher else 0
+        self._inherited_backwards = watcher.backwards if watcher else 0
+        self._inherited_counts = {id(finding): finding.count for finding in watcher.findings} if watcher else {}
+
+    def _update(self) -> None:
+        if (watcher := self._watcher) is None:
+            return
+        with self._lock, suppress(OSError):  # a full disk, or a launcher that has gone, must not stop the program
+            if len(watcher.blind_spots) > self._blind_spots:
+                self._blind_spots = len(watcher.blind_spots)
+                self._append({"blind_spots": list(watcher.blind_spots)})
+            backwards = watcher.backwards - self._inherited_backwards
+            if backwards or self._findings:
+                counters = self._open()
+                counters[0] = backwards
+                for key, (number, finding) in self._findings.items():
+                    if number < _COUNTERS:
+                        counters[number] = finding.count - self._inherited_counts.get(key, 0)
+
+    def _open(self) -> memoryview:
+        if self._counters is None:
+            descriptor, self._path = tempfile.mkstemp(SUFFIX, f"{os.getpid():010}-", self._folder)
+            with open(descriptor, "r+b") as file:
+                file.write(bytes(_HEADER))
+                file.flush()
+                self._counters = memoryview(mmap.mmap(descriptor, _HEADER)).cast("Q")
+        return self._counters
+
+    def _append(self, record: dict[str, Any]) -> None:
+        self._open()
+        with open(self._path, "a", encoding="ascii") as file:  # not kept open: the program may close descriptors
+            file.write(json.dumps(record) + "\n")
+
+
+class Reader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = _HEADER
+        self._counters = array("Q", bytes(_HEADER))
+        self._findings: dict[int, dict[str, Any]] = {}
+        self.blind_spots: list[str] = []
+        self.sources: dict[str, list[str]] = {}
+
+    def update(self) -> bool:
+        """Reads what is new. Returns whether a finding is."""
+        with self._path.open("rb") as file:
+            self._counters = array("Q", file.read(_HEADER).ljust(_HEADER, b"\0"))
+            file.seek(self._offset)
+            *lines, _unfinished = file.read().split(b"\n")
+        self._offset += sum(len(line) + 1 for line in lines)
+        records = [json.loads(line) for line in lines]
+        for record in records:
+            if "finding" in record:
+                self._findings[record["number"]] = record["finding"]
+                self.sources |= record["sources"]
+            else:
+                self.blind_spots = record["blind_spots"]
+        return any("finding" in record for record in records)
+
+    @property
+    def backwards(self) -> int:
+        return self._counters[0]
+
+    def findings(self) -> list[Finding]:
+        findings = {number: Finding.from_json(data) for number, data in self._findings.items()}
+        for number, finding in findings.items():
+            if number < _COUNTERS:
+                finding.count = self._counters[number] or finding.count
+        return list(findings.values())

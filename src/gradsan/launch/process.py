@@ -1,0 +1,109 @@
+"""Running a command so that signals reach it as if it had been started directly."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import Any, NoReturn
+
+from gradsan.errors import GradsanError
+
+_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGBREAK")
+_TICK = 0.25  # seconds
+_ENDED = 0  # in the queue of signal numbers
+
+
+def supervise(command: Sequence[str], tick: Callable[[], None], **options: Any) -> tuple[int, list[int]]:
+    """Runs the command, calling `tick` meanwhile. Returns its return code, and the signals that came for it."""
+    events: SimpleQueue[int] = SimpleQueue()
+    received: list[int] = []
+    with _signals_into(events), _Witness() as witness:
+        try:
+            process = subprocess.Popen(command, close_fds=False, preexec_fn=_dying_with_parent(), **options)
+        except OSError as error:
+            raise GradsanError(f"cannot run {command[0]}: {error.strerror}") from None
+
+        def wait() -> None:
+            process.wait()
+            events.put(_ENDED)
+
+        threading.Thread(target=wait, daemon=True).start()
+        while True:
+            try:
+                number = events.get(timeout=_TICK)
+            except Empty:
+                tick()
+                continue
+            if number == _ENDED:
+                return process.returncode, received
+            received.append(number)
+            if not witness.saw(number, process.pid):
+                process.send_signal(number)
+
+
+def exit_as(returncode: int) -> NoReturn:
+    """Ends this process as the command ended, also when that was by a signal."""
+    if returncode < 0 and sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the program's core dump must not be overwritten
+        sys.stdout.flush()
+        with suppress(OSError):  # SIGKILL has no handler
+            signal.signal(-returncode, signal.SIG_DFL)
+        signal.raise_signal(-returncode)
+        sys.exit(128 - returncode)  # the first process of a container survives its own signals
+    sys.exit(returncode)
+
+
+@contextmanager
+def _signals_into(events: SimpleQueue[int]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # under nohup, the command inherits that
+                    stack.callback(signal.signal, number, signal.signal(number, lambda got, _: events.put(got)))
+        yield
+
+
+class _Witness:
+    """Tells a signal for this process alone, which must be forwarded, from one that the command got too.
+
+    Ctrl-C, `killpg` and job schedulers signal every process of the job, so they also end an idle `cat` beside it.
+    """
+
+    def __enter__(self) -> "_Witness":
+        self._process: subprocess.Popen[bytes] | None = None
+        with suppress(OSError):
+            if sys.platform != "win32":
+                self._process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, cwd="/")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+
+    def saw(self, number: int, pid: int) -> bool:
+        if sys.platform == "win32" or not self._process:  # a console signals all of its processes
+            return number != signal.SIGTERM
+        try:
+            seen = self._process.wait(0.05) == -number
+            self.__exit__()
+            self.__enter__()
+            return seen and os.getpgid(pid) == os.getpgrp()
+        except (subprocess.TimeoutExpired, ProcessLookupError):
+            return False
+
+
+def _dying_with_parent() -> Callable[[], object] | None:
+    """SIGKILL can't be forwarded, and would leave the job holding its GPU. Linux can pass it on."""
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    prctl, set_parent_death_signal = ctypes.CDLL(None).prctl, 1
+    return lambda: prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGKILL))

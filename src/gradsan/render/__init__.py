@@ -1,0 +1,22 @@
+"""Reports as text, one file for each output format."""
+
+import os
+from importlib import import_module
+from typing import TextIO
+
+from gradsan.findings import Report
+
+FORMATS = ("full", "concise", "json", "github", "sarif")
+FOR_PEOPLE = ("full", "concise")
+
+
+def render(report: Report, output_format: str, *, colour: bool = False) -> str:
+    module = import_module(f"gradsan.render.{output_format}")
+    text: str = module.render(report, colour=colour) if output_format in FOR_PEOPLE else module.render(report)
+    return text
+
+
+def wants_colour(stream: TextIO) -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    return bool(os.environ.get("FORCE_COLOR")) or (stream.isatty() and os.environ.get("TERM") != "dumb")

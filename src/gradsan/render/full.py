@@ -1,0 +1,133 @@
+"""The report for a reader: about one screen for each fault."""
+
+import os
+import textwrap
+from collections.abc import Iterable, Iterator
+from difflib import SequenceMatcher
+
+from gradsan.diagnose import catalogue
+from gradsan.findings import Edit, Finding, Fix, Report, TensorInfo
+from gradsan.render import paths
+from gradsan.render.marks import marks
+from gradsan.render.snippets import Gutter, clipped, last_line, snippets
+from gradsan.render.summary import closing, repeats
+from gradsan.render.text import WIDTH, Line, Style, joined, printable
+from gradsan.source.owners import Owner, owner
+
+_SITE_LIMITS = {"origins": 2, "saves": 2, "aliases": 3, "writes": 4, "uses": 1}
+_LEFT_OUT = {"origins": "also set up at", "saves": "also saved at", "writes": "also written at"}
+_LISTED_PLACES = 8
+_DIFF_LINES = 12
+_VERDICTS = {"verified": "verified", "changes-training": "changes training", "not-compared": "could not be compared"}
+
+
+def render(report: Report, *, colour: bool = False) -> str:
+    lines = [line for finding in report.findings for line in (*_finding(finding), [])]
+    return joined([*lines, *closing(report)], colour=colour)
+
+
+def plain_text(findings: Iterable[Finding]) -> str:
+    return render(Report(list(findings))).rstrip("\n")
+
+
+def _finding(finding: Finding) -> Iterator[Line]:
+    shown = list(marks(finding, _SITE_LIMITS))
+    edits = finding.fixes[0].edits if finding.fixes else ()
+    ends = [edit.line + max(len(edit.old), len(edit.new)) - 1 for edit in edits]
+    gutter = Gutter([*ends, *(last_line(mark.frame) for mark in shown)])
+    yield [(f"error[{finding.code}]", Style.ERROR), (f": {finding.message}", Style.STRONG)]
+    yield from snippets(shown, gutter)
+    for topic, text in _notes(finding):
+        yield from _note(topic, text, gutter)
+    if finding.fixes:
+        yield from _fix(finding.fixes[0], next((mark.frame.file for mark in shown if mark.primary), ""), gutter)
+    else:
+        yield from _help(catalogue.entry(finding.code).advice)
+
+
+def _notes(finding: Finding) -> Iterator[tuple[str, str]]:
+    for role, topic in _LEFT_OUT.items():
+        if rest := [site.innermost for site in getattr(finding, role)[_SITE_LIMITS[role] :]]:
+            places = list(dict.fromkeys(f"{paths.shown(frame.file)}:{frame.line}" for frame in rest))
+            more = f" and {len(places) - _LISTED_PLACES} more" if len(places) > _LISTED_PLACES else ""
+            suspects = role == "writes" and finding.confidence != "observed"
+            yield "other suspects" if suspects else topic, ", ".join(places[:_LISTED_PLACES]) + more
+    if finding.tensor and (tensor := _tensor(finding.tensor)):
+        yield "tensor", tensor
+    yield from finding.notes.items()
+    if seen := repeats(finding):
+        yield "seen", seen
+    if finding.confidence != "observed" and "confidence" not in finding.notes:
+        yield "confidence", finding.confidence
+
+
+def _tensor(tensor: TensorInfo) -> str:
+    layout = tensor.dtype + ("" if tensor.shape is None else str(list(tensor.shape)))
+    layout += f" on {tensor.device}" if tensor.device else ""
+    name = f"{tensor.kind} `{tensor.name}`" if tensor.name else "" if tensor.kind == "tensor" else f"a {tensor.kind}"
+    return ", ".join(filter(None, [name, layout.strip()]))
+
+
+def _note(topic: str, text: str, gutter: Gutter) -> Iterator[Line]:
+    first, *rest = _wrapped(text, gutter.room - len(topic) - 2)
+    yield gutter.row("=", (f"{topic}: ", Style.STRONG), (first, Style.PLAIN))
+    yield from (gutter.row(" ", (" " * (len(topic) + 2) + part, Style.PLAIN)) for part in rest)
+
+
+def _help(text: str) -> Iterator[Line]:
+    first, *rest = _wrapped(text, WIDTH - len("help: "))
+    yield [("help", Style.HELP), (f": {first}", Style.PLAIN)]
+    yield from ([(" " * len("help: ") + part, Style.PLAIN)] for part in rest)
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    """Keeps the text's own line breaks, and paths and commands whole."""
+    wrapper = textwrap.TextWrapper(max(width, 40), break_long_words=False, break_on_hyphens=False)
+    return [part for line in text.split("\n") for part in wrapper.wrap(printable(line))] or [""]
+
+
+def _fix(fix: Fix, primary_file: str, gutter: Gutter) -> Iterator[Line]:
+    yield from _help(fix.title + _how_to_apply(fix))
+    diff: list[Line] = []
+    file, shift = primary_file, 0
+    for edit in sorted(fix.edits, key=lambda edit: (edit.file != primary_file, edit.file, edit.line)):
+        if edit.file != file:
+            file, shift = edit.file, 0
+            diff.append([(" " * gutter.width + "::: ", Style.FRAME), (paths.shown(file), Style.PLAIN)])
+        diff += _diff(edit, shift, gutter)
+        shift += len(edit.new) - len(edit.old)
+    yield from diff[:_DIFF_LINES] if len(diff) > _DIFF_LINES + 1 else diff
+    if len(diff) > _DIFF_LINES + 1:
+        yield [(f"... and {len(diff) - _DIFF_LINES} more lines", Style.FRAME)]
+    if fix.unsafe:
+        yield from _note("caution", fix.unsafe, gutter)
+    if fix.verdict != "untested" and fix.evidence:
+        yield from _note(_VERDICTS[fix.verdict], fix.evidence, gutter)
+
+
+def _how_to_apply(fix: Fix) -> str:
+    if fix.verdict != "untested":
+        return "" if fix.evidence else f" ({_VERDICTS[fix.verdict]})"
+    if not fix.edits or not all(os.path.isfile(edit.file) for edit in fix.edits):
+        return ""  # a notebook cell, or pasted code
+    if any(owner(edit.file) is not Owner.PROJECT for edit in fix.edits):
+        return " (in the package; `gradsan fix` checks this and gives the patch)"
+    return f" (`gradsan fix{' --unsafe-fixes' if fix.unsafe else ''}` checks and applies this)"
+
+
+def _diff(edit: Edit, shift: int, gutter: Gutter) -> Iterator[Line]:
+    """The lines that change. New lines are numbered as in the edited file, `shift` lines on."""
+    for tag, old_start, old_end, new_start, new_end in SequenceMatcher(None, edit.old, edit.new).get_opcodes():
+        if tag == "equal":
+            continue
+        old = [printable(text) for text in edit.old[old_start:old_end]]
+        new = [printable(text) for text in edit.new[new_start:new_end]]
+        same = len(os.path.commonprefix(old + new)) if old and new else 0  # noqa: RUF071 (text, not paths)
+        window = same - 24 if same > gutter.room - 24 and max(map(len, old + new)) > gutter.room else 0
+        for sign, style, first, lines in (
+            ("-", Style.REMOVED, edit.line + old_start, old),
+            ("+", Style.ADDED, edit.line + shift + new_start, new),
+        ):
+            for number, text in enumerate(lines, first):
+                shown = clipped(text, 2 * gutter.room, window)  # code to copy may wrap rather than be cut
+                yield [(f"{number:>{gutter.width}} ", Style.FRAME), (f"{sign} {shown}", style)]

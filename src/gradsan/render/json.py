@@ -1,0 +1,21 @@
+"""Everything that is known, for scripts."""
+
+import json
+from functools import cache, partial
+from typing import Any
+
+from gradsan.findings import FORMAT_VERSION, Report
+from gradsan.render import paths
+
+
+def render(report: Report) -> str:
+    relative = cache(partial(paths.relative, root=paths.project_root()))
+
+    def from_root(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: relative(item) if key == "file" else from_root(item) for key, item in value.items()}
+        return [from_root(item) for item in value] if isinstance(value, list | tuple) else value
+
+    findings = [from_root(finding.to_json()) for finding in report.findings]
+    document = {"version": FORMAT_VERSION, "findings": findings, "summary": report.summary, "warnings": report.warnings}
+    return json.dumps(document, indent=2) + "\n"

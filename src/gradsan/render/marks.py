@@ -1,0 +1,56 @@
+"""Which spans a report points at, in order of events, and what it says at each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gradsan.codes import Code
+from gradsan.findings import Finding, Frame, Site
+from gradsan.source.owners import package
+
+_OPTIMIZER_CODES = (Code.STEP_BEFORE_BACKWARD, Code.FUSED_STEP)
+_DEFAULT_LABELS = {
+    "origins": "set up here",
+    "saves": "saved here",
+    "aliases": "shares its memory from here",
+    "writes": "written here",
+    "uses": "needed here",
+}
+_NUMBERED = ("saves", "writes", "uses")  # when an alias or an origin was made is not known
+
+
+@dataclass(frozen=True)
+class Mark:
+    frame: Frame
+    label: str
+    role: str  # the list of the finding that it comes from
+    module: str = ""
+    primary: bool = False
+
+
+def marks(finding: Finding, limits: dict[str, int] | None = None) -> Iterator[Mark]:
+    """The marks of at most `limits[role]` sites for each role."""
+    number = 0
+    callers: set[tuple[str, int, int]] = set()
+    for role, default in _DEFAULT_LABELS.items():
+        for index, site in enumerate(getattr(finding, role)[: limits and limits[role]]):
+            label = site.label or default
+            if role in _NUMBERED and sum(len(getattr(finding, other)) for other in _NUMBERED) > 1:
+                # Suspects are alternatives for one event, not a sequence.
+                number += index == 0 or finding.confidence == "observed"
+                label = f"{number}. {label}"
+            frame: Frame = site
+            if _happens_in_library(finding, role, site):
+                frame = site.innermost
+                if (site.file, site.line, site.column) not in callers:
+                    callers.add((site.file, site.line, site.column))
+                    yield Mark(site, f"calls into {package(frame.file) or frame.function}", "callers")
+            yield Mark(frame, label, role, site.module, site is finding.primary)
+
+
+def _happens_in_library(finding: Finding, role: str, site: Site) -> bool:
+    """A trainer's wrappers around `backward()` and `step()` say less than the line that called them."""
+    if len(site.stack) < 2 or role == "uses":
+        return False
+    if role == "writes" and finding.code in _OPTIMIZER_CODES:
+        return any(package(save.innermost.file) == package(site.innermost.file) for save in finding.saves)
+    return True

@@ -1,0 +1,87 @@
+"""SARIF 2.1.0, for code scanning."""
+
+import json
+import os
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from gradsan.codes import Code
+from gradsan.diagnose import catalogue
+from gradsan.findings import Finding, Fix, Frame, Report
+from gradsan.render import paths
+from gradsan.render.marks import marks
+from gradsan.render.summary import description
+
+_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+_ROOT = "%SRCROOT%"
+_Json = dict[str, Any]
+
+
+def render(report: Report) -> str:
+    root = paths.project_root()
+    rules = [_rule(code) for code in dict.fromkeys(finding.code for finding in report.findings)]
+    notices = [("warning", warning) for warning in report.warnings] + [("note", report.summary)]
+    notifications = [{"level": level, "message": _message(text)} for level, text in notices if text]
+    run = {
+        "tool": {"driver": {"name": "gradsan", "version": version("gradsan"), "rules": rules}},
+        "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": notifications}],
+        "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().rstrip("/") + "/"}},
+        "columnKind": "unicodeCodePoints",
+        "results": [_result(finding, root) for finding in report.findings],
+    }
+    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+
+
+def _rule(code: Code) -> _Json:
+    entry = catalogue.entry(code)
+    texts = {"shortDescription": entry.title, "fullDescription": entry.explanation, "help": entry.advice}
+    return {"id": code} | {key: {"text": text} for key, text in texts.items()}
+
+
+def _result(finding: Finding, root: Path) -> _Json:
+    related = enumerate(marks(finding))
+    return {
+        "ruleId": finding.code,
+        "level": "error",
+        "message": _message(description(finding, root)),
+        "occurrenceCount": finding.count,
+        "locations": [_location(finding.primary, root)] if finding.primary else [],
+        "relatedLocations": [_location(m.frame, root) | {"id": i, "message": _message(m.label)} for i, m in related],
+        "fixes": [_fix(fix, root) for fix in finding.fixes[:1] if fix.edits and not fix.unsafe],
+    }
+
+
+def _message(text: str) -> _Json:
+    """Brackets make a link in SARIF's plain text, as `heads[0](x)` would."""
+    return {"text": re.sub(r"\[([^\[\]]*)\]\(", r"\\[\1\\](", text)}
+
+
+def _location(frame: Frame, root: Path) -> _Json:
+    span = {
+        "startLine": frame.line,
+        "startColumn": frame.column,
+        "endLine": frame.end_line,
+        "endColumn": frame.end_column,
+    }
+    region = {"region": {key: number for key, number in span.items() if number}} if frame.line else {}
+    return {"physicalLocation": {"artifactLocation": _artifact(frame.file, root)} | region}
+
+
+def _artifact(file: str, root: Path) -> _Json:
+    name = paths.relative(file, root)
+    if os.path.isabs(name):
+        return {"uri": Path(name).as_uri()}
+    return {"uri": quote(name, errors="surrogateescape"), "uriBaseId": _ROOT}
+
+
+def _fix(fix: Fix, root: Path) -> _Json:
+    replacements: dict[str, list[_Json]] = {}
+    for edit in fix.edits:
+        region = {"startLine": edit.line, "startColumn": 1, "endLine": edit.line + len(edit.old), "endColumn": 1}
+        text = "".join(line + "\n" for line in edit.new)
+        replacements.setdefault(edit.file, []).append({"deletedRegion": region, "insertedContent": {"text": text}})
+    changes = [{"artifactLocation": _artifact(file, root), "replacements": rows} for file, rows in replacements.items()]
+    return {"description": _message(fix.title), "artifactChanges": changes}

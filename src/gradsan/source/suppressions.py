@@ -1,0 +1,58 @@
+"""`# gradsan: ignore[code]` comments."""
+
+import ast
+import io
+import re
+import tokenize
+from contextlib import suppress
+from functools import lru_cache
+
+from gradsan.codes import Code
+from gradsan.errors import GradsanError
+from gradsan.findings import Frame
+from gradsan.source import files
+
+_COMMENT = re.compile(r"#\s*gradsan:\s*ignore\b\s*(?:\[(?P<codes>[^\]]*)\]?)?")
+
+
+def suppresses(frame: Frame, code: Code) -> bool:
+    """Whether a comment in the frame's statement accepts the code."""
+    lines = files.lines(frame.file)
+    if not any("gradsan:" in line for line in lines):
+        return False
+    comments = _comments(frame.file, "".join(lines))
+    return any(code in comments.get(number, ()) for number in _statement_lines(frame))
+
+
+def parse_code(name: str, where: str) -> Code:
+    try:
+        return Code(name)
+    except ValueError:
+        raise GradsanError(f"{where}: unknown code `{name}`{did_you_mean(name, list(Code))}") from None
+
+
+def did_you_mean(name: str, known: list[str]) -> str:
+    from difflib import get_close_matches
+
+    return "".join(f"; did you mean `{match}`?" for match in get_close_matches(name, known, n=1))
+
+
+@lru_cache(maxsize=128)
+def _comments(file: str, text: str) -> dict[int, frozenset[Code]]:
+    """The accepted codes by line. A comment without codes accepts all."""
+    comments: dict[int, frozenset[Code]] = {}
+    with suppress(tokenize.TokenError, SyntaxError):
+        for token in tokenize.generate_tokens(io.StringIO(text).readline):
+            if token.type == tokenize.COMMENT and (found := _COMMENT.search(token.string)):
+                line = token.start[0]
+                names = list(Code) if found["codes"] is None else found["codes"].replace(",", " ").split()
+                comments[line] = frozenset(parse_code(name, f"{file}:{line}") for name in names)
+    return comments
+
+
+def _statement_lines(frame: Frame) -> range:
+    """Formatters move a comment to the last line of a statement that they split."""
+    statement = next((node for node in reversed(files.nodes_at(frame)) if isinstance(node, ast.stmt)), None)
+    if statement is None or hasattr(statement, "body"):
+        return range(frame.line, max(frame.line, frame.end_line) + 1)
+    return range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
