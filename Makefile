@@ -8,7 +8,7 @@ demo: .venv/.demo
 	$(BIN)/gradsan run --keep-going examples/residual.py; test $$? -eq 66
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -47,7 +47,9 @@ def row(pair: str, pytest_arguments: list[str] | None) -> tuple[str, str, str]:
         return python_version, torch_version, "FAILED to install"
     if pytest_arguments is None:
         return python_version, torch_version, "built"
-    done = subprocess.run([python, "-m", "pytest", "-q", "-n", "2", *pytest_arguments], cwd=ROOT, check=False)
+    done = subprocess.run(
+        [python, "-m", "pytest", "-q", "-n", "2", "--dist", "loadgroup", *pytest_arguments], cwd=ROOT, check=False
+    )
     return python_version, torch_version, "FAILED" if done.returncode else "passed"
 
 

@@ -1,5 +1,9 @@
-"""A sanitizer for PyTorch autograd. The public names load on first use, so importing gradsan costs nothing."""
+"""A sanitizer for PyTorch autograd. The public names load on first use, so importing gradsan costs nothing.
 
+PYTEST_DONT_REWRITE: under `gradsan run`, pytest finds this package imported already, and would warn of that.
+"""
+
+import sys
 from importlib import import_module
 
 TYPE_CHECKING = False  # importing typing would slow every watched interpreter's start
@@ -17,7 +21,9 @@ _HOMES = {
     "InplaceError": "gradsan.errors",
     "Watcher": "gradsan.capture.watcher",
     "freeze": "gradsan.capture.freeze",
+    "load_ipython_extension": "gradsan.integrations.ipython",
     "thaw": "gradsan.capture.freeze",
+    "unload_ipython_extension": "gradsan.integrations.ipython",
     "watch": "gradsan.capture.watcher",
 }
 
@@ -26,3 +32,7 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'gradsan' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):
+    import_module("gradsan.integrations.ipython").add_magics(_shell)  # so that `import gradsan` gives %%gradsan

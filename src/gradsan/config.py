@@ -36,7 +36,8 @@ class Config:
         if not self.ignore_paths or not (path := Path(os.path.realpath(file))).is_relative_to(self.root):
             return False
         relative = path.relative_to(self.root)
-        return any(fnmatch(str(part), glob) for part in (relative, *relative.parents) for glob in self.ignore_paths)
+        globs = [glob for each in self.ignore_paths for glob in (each, each.replace(f"**{os.sep}", ""))]
+        return any(fnmatch(str(part), glob) for part in (relative, *relative.parents) for glob in globs)
 
     def _accepts(self, site: Site, code: Code) -> bool:
         return (

@@ -1,6 +1,5 @@
 """What the commands share: the program to run, and where and how the report goes."""
 
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ from gradsan import render
 from gradsan.errors import GradsanError
 from gradsan.findings import Report
 from gradsan.launch.target import Target
+from gradsan.render import files
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -37,26 +37,13 @@ def output_options(function: _Function) -> _Function:
     """Gives the command `output_format: str` and `output_file: Path | None`, for `write_report`."""
     function = click.option(
         "--output-file",
-        type=click.Path(dir_okay=False, readable=False, path_type=Path),
-        callback=_writable,
+        type=click.Path(readable=False, path_type=Path),
+        callback=lambda _context, _option, file: file and files.writable(file),
         help="Write the report to this file.",
     )(function)
     return click.option(
         "--output-format", type=click.Choice(render.FORMATS), default="full", help="How to write it. [default: full]"
     )(function)
-
-
-def _writable(ctx: click.Context, param: click.Parameter, file: Path | None) -> Path | None:
-    """Refuses before the work is done, and leaves the file as it is."""
-    if file is None:
-        return None
-    if file.suffix in (".py", ".ipynb"):
-        raise GradsanError(f"will not write the report over source code: {file}")
-    if not os.path.isdir(file.parent):
-        raise GradsanError(f"cannot write the report to {file}: there is no folder {file.parent}")
-    if not os.access(file if os.path.exists(file) else file.parent, os.W_OK):
-        raise GradsanError(f"cannot write the report to {file}: permission denied")
-    return file
 
 
 def write_report(report: Report, output_format: str, output_file: Path | None, *, err: bool = False) -> None:
@@ -65,15 +52,11 @@ def write_report(report: Report, output_format: str, output_file: Path | None, *
         _echo(report, output_format, err=err)
         return
     try:
-        save_report(report, output_format, output_file)
-    except OSError as error:
-        _echo(report, "full", err=True)
-        raise GradsanError(f"cannot write the report to {output_file}: {error.strerror}") from None
+        files.save(report, output_format, output_file)
+    except GradsanError:
+        _echo(report, "full", err=True)  # the work is not lost
+        raise
     _echo(Report([], f"{report.summary} (report in {output_file})".lstrip(), report.warnings), "full", err=True)
-
-
-def save_report(report: Report, output_format: str, output_file: Path) -> None:
-    output_file.write_text(render.render(report, output_format), encoding="utf-8")
 
 
 def _echo(report: Report, output_format: str, *, err: bool) -> None:

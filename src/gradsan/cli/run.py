@@ -9,15 +9,14 @@ import click
 
 from gradsan import config, render
 from gradsan.cli import MISUSE
-from gradsan.cli.options import TargetCommand, output_options, save_report, write_report
+from gradsan.cli.options import TargetCommand, output_options, write_report
 from gradsan.errors import GradsanError
 from gradsan.findings import Finding, Report
 from gradsan.launch.launcher import launch
-from gradsan.launch.outcome import Outcome
+from gradsan.launch.outcome import FINDINGS, Outcome
 from gradsan.launch.process import exit_as
 from gradsan.launch.target import Target
-
-FINDINGS = 66
+from gradsan.render import files
 
 
 @click.command("run", cls=TargetCommand, short_help="Run a program, and name each line that overwrites a saved tensor.")
@@ -43,6 +42,10 @@ def command(
     reporter.begin()
     on_write = "gradsan.launch.debugger:stop_at" if debug else ""
     outcome = launch(target, settings, on_write=on_write, on_news=reporter.news)
+    if debug and outcome.findings and not outcome.debugged:
+        outcome.blind_spots.append(
+            "--pdb did not stop, as the write did not happen again; put `breakpoint()` before it"
+        )
     status = outcome.returncode or (FINDINGS if outcome.findings else MISUSE if outcome.failures else 0)
     try:
         reporter.finish(outcome)
@@ -61,25 +64,18 @@ class _Reporter:
         self._format = output_format
         self._file = output_file
         self._prints_live = live and output_file is None and output_format in render.FOR_PEOPLE
-        # A pipe or a device would keep every state of the report, not only the last.
-        rewritable = (
-            output_file and not output_file.is_symlink() and (output_file.is_file() or not output_file.exists())
-        )
-        self._live_file = output_file if rewritable else None
+        self._live_file = output_file if output_file and files.rewritable(output_file) else None
         self._printed: set[Hashable] = set()
 
     def begin(self) -> None:
         """Replaces an earlier run's report, which could pass for this one's."""
         if self._live_file:
-            try:
-                save_report(Outcome().report(), self._format, self._live_file)
-            except OSError as error:
-                raise GradsanError(f"cannot write the report to {self._file}: {error.strerror}") from None
+            files.save(Outcome().report(), self._format, self._live_file)
 
     def news(self, outcome: Outcome) -> None:
         with suppress(Exception):  # the job goes on, and `finish` meets the same failure and tells of it
             if self._live_file:
-                save_report(_with_help(outcome), self._format, self._live_file)
+                files.save(_with_help(outcome), self._format, self._live_file)
             elif self._prints_live:
                 fresh = [finding for finding in _with_help(outcome).findings if finding.key not in self._printed]
                 write_report(Report(fresh), self._format, None, err=True)

@@ -26,6 +26,7 @@ STARTED = "started"
 WATCHED = "watched"
 UNWATCHED = "unwatched"  # written by `boot`
 FAILED = "failed"
+DEBUGGED = "debugged"
 
 
 def begin(folder: str) -> None:

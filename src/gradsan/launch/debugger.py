@@ -1,13 +1,59 @@
 """In a watched process: pdb at an offending write, for `run --pdb`."""
 
+import multiprocessing
+import os
 import pdb
 import sys
+from pathlib import Path
 from types import FrameType
 
-from gradsan.findings import Finding
+from gradsan import render
+from gradsan.findings import Finding, Report
+from gradsan.fix.propose import suggest
+from gradsan.launch import child
+from gradsan.launch.outcome import FINDINGS
+
+_MARK = Path(os.environ[child.FOLDER], child.DEBUGGED)
+_visited: set[tuple[str, int]] = set()
 
 
 def stop_at(frame: FrameType, finding: Finding) -> None:
-    debugger = pdb.Pdb(stdout=sys.stderr, nosigint=True)
+    """Stops once for each line, so that `continue` leaves a loop."""
+    place = frame.f_code.co_filename, frame.f_lineno
+    if place in _visited or not _claim_the_terminal():
+        return
+    _visited.add(place)
+    suggest([finding])
+    report = Report([finding], "stopped at this write; `c` goes on, `q` quits")
+    sys.stdout.flush()
+    sys.stderr.write(render.render(report, "full", colour=render.wants_colour(sys.stderr)))
+    if multiprocessing.parent_process():  # it has pointed sys.stdin at the null device
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    _interact(frame)
+
+
+def _claim_the_terminal() -> bool:
+    """Ranks share one terminal, so only the first process to get here stops."""
+    try:
+        with _MARK.open("x") as file:
+            file.write(str(os.getpid()))
+    except FileExistsError:
+        return _MARK.read_text() == str(os.getpid())
+    return True
+
+
+def _interact(frame: FrameType) -> None:
+    """`set_trace` would stop only on the next line, after the write."""
+    debugger = pdb.Pdb(skip=["gradsan.*"], nosigint=True)
     debugger.reset()
+    frames = [frame]
+    while caller := frames[-1].f_back:
+        frames.append(caller)
+    debugger.botframe = frames[-1]
     debugger.interaction(frame, None)
+    if debugger.quitting:
+        raise SystemExit(FINDINGS)
+    if debugger.stoplineno != -1 or debugger.breaks:  # anything but a plain `continue` needs tracing
+        for traced in frames:
+            traced.f_trace = debugger.trace_dispatch
+        sys.settrace(debugger.trace_dispatch)

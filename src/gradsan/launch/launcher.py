@@ -64,12 +64,19 @@ class _Journals:
         self._on_news = on_news
         self._readers: dict[Path, journal.Reader] = {}
         self._busy_ticks = 0
+        self._damaged = ""
 
     def update(self) -> bool:
         for path in sorted(self._folder.glob("*" + journal.SUFFIX)):
             if path not in self._readers:
                 self._readers[path] = journal.Reader(path)
-        return sum(reader.update() for reader in self._readers.values()) > 0
+        news = False
+        for path, reader in self._readers.items():
+            try:
+                news |= reader.update()
+            except (OSError, ValueError):  # the job must outlive a full disk, or a cleaner of temporary files
+                self._damaged = f"{path} was removed during the run or is damaged, so findings may be missing"
+        return news
 
     def tick(self) -> None:
         """Waits for a quiet tick, by which a fault has its other sites and ranks."""
@@ -92,8 +99,9 @@ class _Journals:
             processes=sum(reader.backwards > 0 for reader in readers),
             started=(self._folder / child.STARTED).exists(),
             watched=(self._folder / child.WATCHED).exists(),
+            debugged=(self._folder / child.DEBUGGED).exists(),
             unwatched=self._notes(child.UNWATCHED),
-            failures=self._notes(child.FAILED),
+            failures=self._notes(child.FAILED) + ([self._damaged] if self._damaged else []),
             blind_spots=list(dict.fromkeys(spot for reader in readers for spot in reader.blind_spots)),
             sources={name: lines for reader in readers for name, lines in reader.sources.items()},
         )

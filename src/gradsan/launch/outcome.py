@@ -7,6 +7,8 @@ from gradsan.codes import Code
 from gradsan.findings import Finding, Report
 from gradsan.render.text import counted
 
+FINDINGS = 66  # the exit status, as of the compilers' thread sanitizer
+
 _REFUSED_BY_PYTORCH = (
     Code.LEAF_WRITE,
     Code.LEAF_VIEW_WRITE,
@@ -26,6 +28,7 @@ class Outcome:
     processes: int = 0  # those that ran a backward
     started: bool = False  # some Python ran the start-up hook
     watched: bool = False  # some process imported torch, and was watched
+    debugged: bool = False  # some process stopped in pdb
     unwatched: list[str] = field(default_factory=list)  # why a Python could not be
     failures: list[str] = field(default_factory=list)  # of gradsan itself
     blind_spots: list[str] = field(default_factory=list)
@@ -44,7 +47,7 @@ class Outcome:
         if self.backwards or self.findings:
             return ""
         if self.watched:
-            return "no process ran a backward"
+            return "no backward ran"
         if self.failures or self.unwatched:
             return "gradsan could not watch the program"
         if self.started:

@@ -16,7 +16,8 @@ def render(report: Report, output_format: str, *, colour: bool = False) -> str:
     return text
 
 
-def wants_colour(stream: TextIO) -> bool:
+def wants_colour(stream: TextIO, *, understood: bool = False) -> bool:
+    """`understood` is for a stream that shows colour although it is no terminal, as a notebook's does."""
     if os.environ.get("NO_COLOR"):
         return False
-    return bool(os.environ.get("FORCE_COLOR")) or (stream.isatty() and os.environ.get("TERM") != "dumb")
+    return understood or bool(os.environ.get("FORCE_COLOR")) or (stream.isatty() and os.environ.get("TERM") != "dumb")

@@ -9,7 +9,7 @@ from gradsan.diagnose import catalogue
 from gradsan.findings import Edit, Finding, Fix, Report, TensorInfo
 from gradsan.render import paths
 from gradsan.render.marks import marks
-from gradsan.render.snippets import Gutter, clipped, last_line, snippets
+from gradsan.render.snippets import LEAD_IN, Gutter, clipped, last_line, snippets
 from gradsan.render.summary import closing, repeats
 from gradsan.render.text import WIDTH, Line, Style, joined, printable
 from gradsan.source.owners import Owner, owner
@@ -123,7 +123,7 @@ def _diff(edit: Edit, shift: int, gutter: Gutter) -> Iterator[Line]:
         old = [printable(text) for text in edit.old[old_start:old_end]]
         new = [printable(text) for text in edit.new[new_start:new_end]]
         same = len(os.path.commonprefix(old + new)) if old and new else 0  # noqa: RUF071 (text, not paths)
-        window = same - 24 if same > gutter.room - 24 and max(map(len, old + new)) > gutter.room else 0
+        window = same - LEAD_IN if same > gutter.room and max(map(len, old + new)) > 2 * gutter.room else 0
         for sign, style, first, lines in (
             ("-", Style.REMOVED, edit.line + old_start, old),
             ("+", Style.ADDED, edit.line + shift + new_start, new),

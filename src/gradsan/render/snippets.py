@@ -9,6 +9,7 @@ from gradsan.render.marks import Mark
 from gradsan.render.text import WIDTH, Line, Style, cells, printable
 from gradsan.source import files
 
+LEAD_IN = 24  # characters shown before the point of interest, where a line is cut
 _SPAN_LINES = 4  # of a span over several lines, the most that are shown
 _DEEPEST_INDENT = 8
 _CUT = "..."
@@ -65,6 +66,8 @@ def _block(block: list[Mark], gutter: Gutter) -> Iterator[Line]:
             yield from _annotated(number, text, here, dedent, gutter)
         else:
             yield from (gutter.row("|", (mark.label, _style(mark)), number=number or "") for mark in here)
+    if any(mark.frame.end_line > previous for mark in block) and source[previous]:
+        yield [(_CUT, Style.FRAME)]
 
 
 def _source(block: list[Mark]) -> dict[int, str]:
@@ -84,19 +87,22 @@ def _source(block: list[Mark]) -> dict[int, str]:
 
 
 def _annotated(number: int, text: str, marks: list[Mark], dedent: int, gutter: Gutter) -> Iterator[Line]:
-    """The line and its underlines. A long line is cut around its spans, and shown again if they are far apart."""
+    """The line and its underlines. A long line is cut around a span, and shown again for one that is far off."""
     whole = printable(text)[dedent:]
-    window = None
-    for mark in marks:
+    window, visible = 0, clipped(whole, gutter.room)
+    fits = visible == whole
+    if not marks:
+        yield gutter.row("|", (visible, Style.PLAIN), number=number)
+    for index, mark in enumerate(marks):
         start, end = (max(0, len(printable(text[:at])) - dedent) for at in _span(mark.frame, text))
-        if window is None or not window <= start < window + gutter.room:
-            window = 0 if len(whole) <= gutter.room or end < gutter.room - len(_CUT) else max(0, start - 24)
-            yield gutter.row("|", (clipped(whole, gutter.room, window), Style.PLAIN), number=number)
-        visible = clipped(whole, gutter.room, window)
+        moves = not fits and not (window <= start and end <= window + len(visible) - len(_CUT))
+        if moves:
+            window = start - LEAD_IN if start > 2 * LEAD_IN else 0
+            visible = clipped(whole, gutter.room, window)
+        if moves or index == 0:
+            yield gutter.row("|", (visible, Style.PLAIN), number=number)
         before, span = visible[: start - window], visible[start - window : end - window]
         yield from _underline(mark, cells(before), max(1, cells(span)), gutter)
-    if not marks:
-        yield gutter.row("|", (clipped(whole, gutter.room), Style.PLAIN), number=number)
 
 
 def _span(frame: Frame, text: str) -> tuple[int, int]:
@@ -119,10 +125,12 @@ def _underline(mark: Mark, offset: int, length: int, gutter: Gutter) -> Iterator
 
 
 def clipped(text: str, room: int, start: int = 0) -> str:
-    """At most `room` characters from `start`, with dots in place of the first or last ones where text is left out."""
+    """What fits in `room` from `start` on, with dots over the first or last characters where text is left out."""
     part = text[start : start + room]
+    while cells(part) > room:
+        part = part[:-1]
     part = _CUT + part[len(_CUT) :] if start else part
-    return part[: -len(_CUT)] + _CUT if start + room < len(text) else part
+    return part[: -len(_CUT)] + _CUT if start + len(part) < len(text) else part
 
 
 def _indent(text: str) -> int:

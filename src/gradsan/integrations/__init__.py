@@ -1,0 +1,1 @@
+"""Thin adapters for pytest and IPython."""

@@ -1,0 +1,109 @@
+"""`%load_ext gradsan`, `%gradsan` and `%%gradsan`."""
+
+import re
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from gradsan import config, render
+from gradsan.config import Config
+from gradsan.errors import GradsanError, InplaceError
+from gradsan.findings import Report
+from gradsan.integrations.stretches import Stretches
+from gradsan.launch.outcome import may_be_a_probe
+
+_notebooks: "WeakKeyDictionary[Any, _Notebook]" = WeakKeyDictionary()
+
+
+def load_ipython_extension(shell: Any) -> None:
+    add_magics(shell).magic("on")
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    add_magics(shell).magic("off")
+
+
+def add_magics(shell: Any) -> "_Notebook":
+    if shell not in _notebooks:
+        notebook = _notebooks[shell] = _Notebook()
+        shell.register_magic_function(notebook.magic, "line", "gradsan")
+        shell.input_transformers_cleanup.append(_as_line_magic)
+        shell.events.register("pre_run_cell", notebook.before_cell)
+        shell.events.register("post_run_cell", notebook.after_cell)
+    return _notebooks[shell]
+
+
+def _as_line_magic(lines: list[str]) -> list[str]:
+    """A true cell magic would run the cell itself, and lose its line numbers, its value, `await` and its failure."""
+    return [re.sub(r"^%%gradsan\b", "%gradsan cell", line) for line in lines[:1]] + lines[1:]
+
+
+class _Notebook:
+    def __init__(self) -> None:
+        self._stretches = Stretches(report_in_error=True)
+        self._every_cell: Config | None = None
+        self._asked = False  # this cell starts with %%gradsan
+        self._depth = 0  # magics such as %%capture run a cell within a cell
+        self._told: set[str] = set()
+
+    def magic(self, line: str) -> None:
+        """Watch PyTorch for overwritten tensors that backward needs.
+
+        %gradsan on [--keep-going]    watch the following cells
+        %gradsan off                  stop
+        %%gradsan [--keep-going]      watch this cell
+        """
+        from IPython.core.error import UsageError
+
+        words = line.split()
+        keep_going = "--keep-going" in words
+        try:
+            match [word for word in words if word != "--keep-going"]:
+                case ["off"]:
+                    self._every_cell = None
+                    self._stretches.stop()
+                case [] | ["on"]:
+                    self._every_cell = self._begin(keep_going)
+                case ["cell"]:
+                    self._begin(keep_going)
+                    self._asked = True
+                case _:
+                    raise GradsanError(
+                        "write `%gradsan on [--keep-going]`, `%gradsan off` or `%%gradsan [--keep-going]`"
+                    )
+        except GradsanError as error:
+            raise UsageError(f"gradsan: {error}") from None
+
+    def before_cell(self, info: object) -> None:
+        self._depth += 1
+        if self._every_cell and self._depth == 1:
+            self._stretches.begin(self._every_cell)
+
+    def after_cell(self, result: Any) -> None:
+        self._depth = max(0, self._depth - 1)
+        if self._depth or (seen := self._stretches.end()) is None:
+            return
+        if not self._every_cell:
+            self._stretches.stop()
+        error = result and result.error_in_exec
+        in_error = {finding.key for finding in error.findings} if isinstance(error, InplaceError) else set()
+        seen.findings = [finding for finding in seen.findings if error or not may_be_a_probe(finding)]
+        report = Report(
+            [finding for finding in seen.findings if finding.key not in in_error],
+            seen.report().summary if self._asked and not error else "",
+            [spot for spot in seen.blind_spots if self._asked or spot not in self._told],
+        )
+        self._asked = False
+        self._told.update(report.warnings)
+        colour = render.wants_colour(sys.stderr, understood="ipykernel" in sys.modules)
+        sys.stderr.write(render.render(report, "full", colour=colour))
+
+    def _begin(self, keep_going: bool) -> Config:
+        if not find_spec("torch"):
+            raise GradsanError("PyTorch is not installed")
+        settings = config.load()
+        settings = replace(settings, keep_going=settings.keep_going or keep_going)
+        self._stretches.begin(settings)
+        return settings

@@ -1,0 +1,53 @@
+"""One long watch, cut into stretches that each have their own findings: a test, or a notebook cell."""
+
+from typing import TYPE_CHECKING
+
+from gradsan.config import Config
+from gradsan.launch.outcome import Outcome
+
+if TYPE_CHECKING:
+    from gradsan.capture.watcher import Watcher
+
+
+class Stretches:
+    def __init__(self, *, report_in_error: bool) -> None:
+        self._report_in_error = report_in_error
+        self._outer: Watcher | None = None  # keeps what was saved in one stretch for the next, and makes each cheap
+        self._inner: Watcher | None = None
+
+    def begin(self, config: Config) -> None:
+        self.end()
+        self._outer = self._outer or self._started(config)
+        self._inner = self._started(config)
+
+    def end(self) -> Outcome | None:
+        """What the stretch saw, with fixes proposed. None if there was no stretch."""
+        watcher, self._inner = self._inner, None
+        if watcher is None:
+            return None
+        watcher.stop()
+        if watcher.findings:
+            from gradsan.fix.propose import suggest
+
+            suggest(watcher.findings)
+        return Outcome(
+            returncode=0,
+            findings=watcher.findings,
+            backwards=watcher.backwards,
+            watched=True,
+            blind_spots=list(watcher.blind_spots),
+        )
+
+    def stop(self) -> None:
+        """Leaves PyTorch as it was."""
+        self.end()
+        watcher, self._outer = self._outer, None
+        if watcher:
+            watcher.stop()
+
+    def _started(self, config: Config) -> "Watcher":
+        from gradsan.capture.watcher import Watcher
+
+        watcher = Watcher(config, report_in_error=self._report_in_error)
+        watcher.start()
+        return watcher

@@ -1,0 +1,165 @@
+"""`gradsan run` on real PyTorch."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+FAULT = """\
+import torch
+
+def step(weight):
+    y = weight.exp()
+    y += 1
+    y.sum().backward()
+
+weight = torch.zeros(2, requires_grad=True)
+"""
+posix = pytest.mark.skipif(os.name == "nt", reason="needs fork and POSIX signals")
+
+
+def write(project, rest):
+    project.write("main.py", FAULT + textwrap.dedent(rest))
+
+
+def run_json(project, *arguments):
+    done = project.gradsan("run", "--output-format", "json", "--output-file", "out.json", *arguments)
+    return done, json.loads((project.folder / "out.json").read_text())
+
+
+def test_stops_after_the_faulty_backward_and_reports_last(project):
+    write(project, "step(weight)\nprint('went on')")
+    done = project.gradsan("run", "main.py")
+    traceback, report = done.stderr.split("error[overwritten-output]")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "InplaceError: one of the variables needed for gradient computation" in traceback
+    assert "--> main.py:5:5 in step" in report
+    assert "+     y = y + 1" in report
+    assert report.endswith("\ngradsan: 1 fault in 1 backward call\n")
+
+
+def test_a_correct_program_may_probe_and_use_the_api(project):
+    source = """
+        import importlib.util
+        assert importlib.util.find_spec("torch")
+        from gradsan import watch  # before torch
+        import torch
+        weight = torch.zeros(2, requires_grad=True)
+        try:
+            weight += 1
+        except RuntimeError:
+            weight.exp().sum().backward()
+    """
+    done = project.gradsan("run", project.write("main.py", source))
+    assert (done.returncode, done.stderr) == (0, "gradsan: no faults in 1 backward call\n")
+
+
+def test_importing_torch_alone_is_no_check(project):
+    done = project.gradsan("run", project.write("main.py", "import torch"))
+    assert (done.returncode, done.stderr) == (0, "gradsan: nothing was checked: no backward ran\n")
+
+
+@posix
+def test_forked_and_spawned_children_count_once_each(project):
+    rest = """
+        import multiprocessing
+        if __name__ == "__main__":
+            step(weight)
+            for method in ("fork", "spawn"):
+                process = multiprocessing.get_context(method).Process(target=step, args=[weight])
+                process.start()
+                process.join()
+    """
+    write(project, rest)
+    done, report = run_json(project, "--keep-going", "main.py")
+    assert done.returncode == 66
+    assert [(finding["writes"][0]["file"], finding["count"]) for finding in report["findings"]] == [("main.py", 3)]
+    assert report["summary"] == "1 fault in 3 backward calls across 3 processes"
+
+
+@posix
+def test_torchrun_ranks_merge(project):
+    write(project, "torch.distributed.init_process_group('gloo')\nstep(weight)\ntorch.distributed.barrier()")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    done, report = run_json(project, "--keep-going", "--", *torchrun, *rendezvous, "main.py")
+    assert done.returncode == 66, done.stderr
+    assert [finding["ranks"] for finding in report["findings"]] == [[0, 1]]
+
+
+@posix
+def test_a_killed_job_keeps_its_findings_and_the_source_that_ran(project):
+    write(project, "import os\nfor _ in range(3): step(weight)\nos.remove(__file__)\nos.kill(os.getpid(), 9)")
+    done = project.gradsan("run", "--keep-going", "main.py")
+    assert done.returncode == -signal.SIGKILL
+    assert " 5 |     y += 1" in done.stderr
+    assert done.stderr.endswith("1 fault in 3 backward calls, until the program was ended by signal 9\n")
+
+
+def test_a_long_job_shows_each_fault_once_while_it_runs(project):
+    write(project, "step(weight)\ninput()\nstep(weight)")
+    command = [sys.executable, "-m", "gradsan", "run", "--keep-going", "main.py"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
+        assert launcher.stderr.readline().startswith("error[overwritten-output]")
+        launcher.stdin.write("\n")
+        launcher.stdin.close()
+        rest = launcher.stderr.read()
+    assert launcher.returncode == 66
+    assert rest.count("--> main.py:5:5") == 1
+    assert rest.splitlines()[-2].startswith("main.py:5:5: error[overwritten-output]")
+    assert "2 times" in rest.splitlines()[-2]
+
+
+def test_the_output_file_is_current_while_the_job_runs(project):
+    rest = """
+        import time
+        assert "has not finished" in open("out.json").read()
+        step(weight)
+        while "so far" not in (report := open("out.json").read()):
+            time.sleep(0.05)
+        print(report)
+    """
+    write(project, rest)
+    project.write("out.json", "an earlier report")
+    done, report = run_json(project, "--keep-going", "main.py")
+    assert json.loads(done.stdout)["findings"] == report["findings"] != []
+    assert done.stderr == "gradsan: 1 fault in 1 backward call (report in out.json)\n"
+
+
+def test_settings_reach_a_program_that_changes_folder(project):
+    project.write("pyproject.toml", "[tool.gradsan]\nignore-paths = ['main.py']")
+    source = """
+        import os
+        os.chdir(os.path.dirname(os.getcwd()))
+        import torch
+        weight = torch.zeros(1, requires_grad=True)
+        y = weight.exp()
+        y.data += 1
+        y.backward()
+        print(weight.grad.item())
+    """
+    done = project.gradsan("run", "--keep-going", project.write("main.py", source))
+    assert (done.returncode, done.stdout) == (0, "2.0\n")  # as wrong as on plain PyTorch
+
+
+def test_pdb_stops_before_the_write_and_steps_over_it(project):
+    write(project, "for _ in range(4): step(weight)\nprint('finished')")
+    commands = "p 'before', y.tolist()\nn\np 'after', y.tolist()\nc\n"
+    done = project.gradsan("run", "--pdb", "main.py", input=commands)
+    assert "main.py(5)step()\n-> y += 1" in done.stdout
+    assert "('before', [1.0, 1.0])" in done.stdout
+    assert "('after', [2.0, 2.0])" in done.stdout
+    assert (done.returncode, done.stdout.count("-> y += 1")) == (66, 1)
+    assert done.stdout.endswith("finished\n")
+
+
+def test_quitting_pdb_ends_the_program(project):
+    write(project, "for _ in range(4): step(weight)\nprint('finished')")
+    done = project.gradsan("run", "--pdb", "main.py", input="q\n")
+    assert done.returncode == 66
+    assert "finished" not in done.stdout
+    assert "Traceback" not in done.stderr
