@@ -6,11 +6,15 @@ from gradsan.findings import Frame, Site
 from gradsan.source.owners import Owner, owner
 
 
+def shown(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """The frames of the project and its libraries."""
+    return tuple(frame for frame in frames if owner(frame.file) in (Owner.PROJECT, Owner.LIBRARY))
+
+
 def site_of(frames: Sequence[Frame], **details: str) -> Site | None:
     """The site of a stack given outermost first, or None if no frame is the project's or a library's."""
-    shown = [frame for frame in frames if owner(frame.file) in (Owner.PROJECT, Owner.LIBRARY)]
-    if not shown:
+    if not (frames := shown(frames)):
         return None
-    own = [index for index, frame in enumerate(shown) if owner(frame.file) is Owner.PROJECT]
-    at = own[-1] if own else len(shown) - 1
-    return Site(**vars(shown[at]) | details, stack=tuple(shown[at:]), callers=tuple(reversed(shown[:at])))
+    own = [index for index, frame in enumerate(frames) if owner(frame.file) is Owner.PROJECT]
+    at = own[-1] if own else len(frames) - 1
+    return Site(**vars(frames[at]) | details, stack=frames[at:], callers=frames[:at][::-1])

@@ -1,0 +1,33 @@
+"""Inductor's and Triton's kernels bypass the dispatcher, and declare their writes with `increment_version`."""
+
+from collections.abc import Callable, Iterable
+from sys import _getframe
+
+import torch
+from torch import Tensor
+
+from gradsan.capture import writes
+from gradsan.capture.internals import watching_writes
+from gradsan.capture.patching import Patches
+from gradsan.diagnose.events import Channel
+from gradsan.source.owners import Owner, owner
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch.autograd.graph, "increment_version", _increment_version)
+
+
+def _increment_version(original: Callable[..., None], tensor: Tensor | Iterable[Tensor]) -> None:
+    if torch.compiler.is_compiling() or not watching_writes():
+        return original(tensor)
+    targets = [tensor] if isinstance(tensor, Tensor) else list(tensor)
+    caller = _getframe(2)
+    # PyTorch declares a write before it happens. Others may do so afterwards, when a copy would hold the new values.
+    late = owner(caller.f_code.co_filename) is not Owner.TORCH
+    hits = [
+        hit for target in targets for hit in writes.before_write(target, "", Channel.DECLARED, caller, too_late=late)
+    ]
+    original(tensor if isinstance(tensor, Tensor) else targets)
+    for hit in hits:
+        hit.landed()
+    return None

@@ -1,0 +1,65 @@
+"""`tensor.data = other` swaps the values under a saved tensor, and calls no operator."""
+
+from sys import _getframe
+from types import FrameType
+
+import torch
+from torch import Tensor
+
+from gradsan.capture import ledgers, memory, refusals, session, writes
+from gradsan.capture.internals import C
+from gradsan.capture.ledgers import History, Save
+from gradsan.capture.patching import Patches, transparent
+from gradsan.capture.quiet import quiet
+from gradsan.diagnose.events import Channel, Holder
+
+_DATA = vars(C.TensorBase)["data"]
+
+
+def install(patches: Patches) -> None:
+    patches.replace(Tensor, "data", property(_DATA.__get__, transparent(_set_data), _DATA.__delete__, _DATA.__doc__))
+
+
+def _set_data(tensor: Tensor, other: Tensor) -> None:
+    if torch.compiler.is_compiling() or not isinstance(other, Tensor) or not (stakes := ledgers.at_stake(tensor)):
+        _DATA.__set__(tensor, other)
+        return
+    frame = _getframe(2)
+    with ledgers.lock, quiet():
+        if _is_same_window(tensor, other):  # `p.data -= x` ends by assigning what it has just written
+            saves = []
+        else:
+            saves = [save for _, ledger in stakes for save in ledger.saves() if _follows(save, tensor)]
+            _before(tensor, saves, frame)
+    _DATA.__set__(tensor, other)
+    with ledgers.lock, quiet():
+        for save in saves:
+            if save.tensor is not tensor:
+                save.rebound = tensor.detach()
+        for storage in memory.storages(tensor) if saves else ():
+            ledgers.ledger_of(storage).follow(saves)
+
+
+def _before(tensor: Tensor, saves: list[Save], frame: FrameType) -> None:
+    write = writes.describe(tensor, None, "data", Channel.REBIND, frame)
+    for storage, ledger in ledgers.at_stake(tensor):
+        refusals.refuse_if_frozen(ledger, tensor, write, frame)
+        writes.preserve(saves, storage)
+    history = History()  # of its own, as the other saves on this storage are not affected
+    writes.count(history, write)
+    for save in saves:
+        save.suspect = True
+        if all(write.key not in known.writes for known, _ in save.histories):
+            save.histories += ((history, {}),)
+    if saves and (watcher := session.watcher()):
+        watcher.before_write(frame)
+
+
+def _follows(save: Save, tensor: Tensor) -> bool:
+    return save.holder is not Holder.HOOKS and (save.tensor is tensor or save.source == id(tensor))
+
+
+def _is_same_window(tensor: Tensor, other: Tensor) -> bool:
+    dense = memory.is_dense(tensor) and memory.is_dense(other)
+    same_storage = dense and tensor.untyped_storage() is other.untyped_storage()
+    return same_storage and memory.Window.of(tensor) == memory.Window.of(other)

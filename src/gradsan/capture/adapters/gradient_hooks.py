@@ -1,0 +1,76 @@
+"""Hooks on tensors and modules are the program's code inside backward, where writes are otherwise not watched."""
+
+import functools
+from collections.abc import Callable
+from sys import _getframe
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils.hooks import BackwardHook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradsan.capture import callbacks, session, stacks
+from gradsan.capture.patching import Patches, transparent
+from gradsan.capture.refusals import LastHook
+
+# How many references the engine holds to an unshared gradient while each kind of hook runs.
+_IN_TENSOR_HOOK = 2
+_IN_MODULE_HOOK = 3
+_OUTPUT_IN_FULL_HOOK = 1
+
+_hooked_at = WeakIdKeyDictionary()
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(Tensor, "register_hook", functools.partial(_register, _tensor_hook))
+    patches.wrap(Tensor, "register_post_accumulate_grad_hook", functools.partial(_register, _parameter_hook))
+    patches.wrap(BackwardHook, "__init__", _prepare_module_hooks)
+    patches.wrap(BackwardHook, "_apply_on_tensors", _wrap_module_tensors)
+    for name in ("register_full_backward_hook", "register_full_backward_pre_hook"):
+        patches.wrap(Module, name, _register_on_module)
+
+
+def _register(run: Callable[..., Any], original: Callable[..., Any], tensor: Tensor, hook: Any) -> Any:
+    if torch.compiler.is_compiling() or not callable(hook):
+        return original(tensor, hook)
+    return original(tensor, functools.wraps(hook)(transparent(run, hook)))
+
+
+def _tensor_hook(hook: Callable[..., Any], gradient: Tensor | None) -> Any:
+    if torch.compiler.is_compiling() or not session.watchers or gradient is None:
+        return hook(gradient)
+    return callbacks.run(lambda: hook(gradient), [(gradient, _IN_TENSOR_HOOK)], gradient)
+
+
+def _parameter_hook(hook: Callable[..., Any], parameter: Tensor) -> Any:
+    if torch.compiler.is_compiling() or not session.watchers:
+        return hook(parameter)
+    return callbacks.run(lambda: hook(parameter), [])
+
+
+def _prepare_module_hooks(
+    original: Callable[..., None], wrapper: Any, module: Module, hooks: Any, pre_hooks: Any
+) -> None:
+    if not torch.compiler.is_compiling():
+        hooks, pre_hooks = ([transparent(_module_hook, hook) for hook in some] for some in (hooks, pre_hooks))
+    original(wrapper, module, hooks, pre_hooks)
+
+
+def _module_hook(hook: Callable[..., Any], module: Module, first: Any, *outputs: Any) -> Any:
+    held = [(gradient, _IN_MODULE_HOOK) for gradient in first if gradient is not None]
+    held += [(gradient, _OUTPUT_IN_FULL_HOOK) for some in outputs for gradient in some if gradient is not None]
+    return callbacks.run(lambda: hook(module, first, *outputs), held, first)
+
+
+def _wrap_module_tensors(original: Callable[..., Any], wrapper: Any, *args: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        LastHook.stack = _hooked_at.get(wrapper.module)
+    return original(wrapper, *args)
+
+
+def _register_on_module(original: Callable[..., Any], module: Module, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        _hooked_at[module] = stacks.stack_of(_getframe(2))
+    return original(module, *args, **kwargs)

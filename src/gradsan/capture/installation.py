@@ -1,0 +1,81 @@
+"""Putting gradsan into PyTorch, and taking it out again."""
+
+from collections.abc import Callable, Sequence
+
+from gradsan.capture import backward, kernels, outside, unhooked
+from gradsan.capture.adapters import (
+    checkpoint,
+    compiled,
+    custom_ops,
+    data_rebind,
+    exports,
+    functions,
+    gradient_hooks,
+    higher_order,
+    modules,
+    optimizers,
+    storage_resize,
+    tensor_hooks,
+    threads,
+    warning_sites,
+)
+from gradsan.capture.internals import watch_writes
+from gradsan.capture.patching import Patches
+
+
+class Layer:
+    """Patches that stay in place while anyone needs them."""
+
+    def __init__(self, installers: Sequence[Callable[[Patches], None]]) -> None:
+        self._installers = installers
+        self._patches = Patches()
+        self._users = 0
+
+    def acquire(self) -> None:
+        if self._users == 0:
+            try:
+                for install in self._installers:
+                    install(self._patches)
+            except BaseException:
+                self._patches.undo()
+                raise
+        self._users += 1
+
+    def release(self) -> None:
+        self._users -= 1
+        if self._users == 0:
+            self._patches.undo()
+
+
+def _switch_on(patches: Patches) -> None:
+    watch_writes(True)
+    patches.on_undo(lambda: watch_writes(False))
+
+
+WRITES = Layer(
+    [
+        kernels.install,
+        higher_order.install,
+        custom_ops.install,
+        compiled.install,
+        data_rebind.install,
+        storage_resize.install,
+        warning_sites.install,
+        threads.install,
+        _switch_on,
+    ]
+)
+SAVES = Layer(
+    [
+        tensor_hooks.install,
+        backward.install,
+        unhooked.install,
+        functions.install,
+        gradient_hooks.install,
+        checkpoint.install,
+        exports.install,
+        modules.install,
+        optimizers.install,
+        lambda patches: patches.on_undo(outside.reset),
+    ]
+)

@@ -1,0 +1,196 @@
+"""What is known about each storage: the saves that rest on it, and the writes that they have suffered."""
+
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from weakref import ref
+
+from torch import Tensor, UntypedStorage
+
+from gradsan.capture import memory
+from gradsan.capture.internals import C
+from gradsan.capture.quiet import alias_of
+from gradsan.capture.stacks import Stack
+from gradsan.diagnose.events import Channel, Holder
+
+if TYPE_CHECKING:
+    from gradsan.capture.snapshots import Snapshot
+
+
+@dataclass(eq=False)
+class Write:
+    """One line's writes to one storage."""
+
+    key: tuple[Hashable, ...]  # the identity of the stack comes first
+    stack: Stack
+    op: str
+    channel: Channel
+    extent: tuple[int, int]  # the bytes that they span
+    detached: bool = False  # the target took no part in autograd
+    bumps_version: bool = False
+    modules: list[ref[Any]] = field(default_factory=list)  # those that were running, innermost first
+    optimizer: str = ""
+    count: int = 0
+    order: int = 0  # of its first occurrence
+
+
+class History:
+    """The writes to a storage. It lives only as long as a save that they hit."""
+
+    def __init__(self) -> None:
+        self.writes: dict[Hashable, Write] = {}
+
+    def counts(self) -> dict[Hashable, int]:
+        return {key: write.count for key, write in self.writes.items()}
+
+
+class Save:
+    """A tensor that backward may need. Autograd holds it exactly as long as that is so."""
+
+    tensor: Tensor  # shares the saved tensor's memory and version
+    version: int
+    stack: Stack
+    source = 0  # the id of the saved tensor, where `tensor` is an alias
+    suspect = False  # takes the slow path at unpack
+    holder = Holder.NODE
+    name = ""  # the variable or attribute that holds it, where no node does
+    snapshot: "Snapshot | None" = None  # the values before the first write
+    histories: tuple[tuple[History, dict[Hashable, int]], ...] = ()  # each with the counts from before this save
+    rebound: Tensor | None = None  # what `source.data` was set to
+    retired = False  # its storage was freed, and will be refilled
+    outside = False  # its memory can be written behind PyTorch's back
+    causes: "tuple[Save, ...]" = ()  # it was computed again from these, after they had changed
+    excused = False  # as such a cause, it turned out to be innocent
+
+    @classmethod
+    def of(cls, tensor: Tensor, stack: Stack, holder: Holder = Holder.NODE, name: str = "") -> Self:
+        """The general form of what `saves.pack` does inline."""
+        save = cls()
+        with C.DisableTorchFunction():
+            save.tensor = tensor if tensor.is_leaf else alias_of(tensor)
+            save.version = -1 if tensor.is_inference() else save.tensor._version
+        save.stack, save.source, save.holder, save.name, save.suspect = stack, id(tensor), holder, name, True
+        return save
+
+    def unpack(self) -> Tensor:
+        """What plain PyTorch would hand to backward."""
+        return self.tensor
+
+    def tensor_on(self, storage: UntypedStorage) -> Tensor:
+        return self.tensor
+
+    def expects(self, writer: FrameType) -> bool:
+        """Whether this write is still part of producing the value."""
+        return False
+
+    def writes(self) -> list[tuple[Write, int]]:
+        """Each write since the save, with how often it ran."""
+        return [
+            (write, write.count - before.get(key, 0))
+            for history, before in self.histories
+            for key, write in history.writes.items()
+            if write.count > before.get(key, 0)
+        ]
+
+
+class Frozen(NamedTuple):
+    window: memory.Window
+    base: ref[Tensor]  # writes to any view of it move the frozen tensor's version
+    stack: Stack
+
+
+class Ledger:
+    """Kept on the storage's Python object, which PyTorch preserves for as long as the storage lives."""
+
+    def __init__(self) -> None:
+        self.unwritten: list[ref[Save]] = []
+        self.written: list[ref[Save]] = []
+        self.frozen: list[Frozen] = []
+        self.exports: list[ref[Any]] | None = None  # NumPy arrays made from memory that was PyTorch's own
+        self._history: ref[History] | None = None
+        self._prune_at = 16
+
+    def add(self, save: ref[Save]) -> None:
+        self.unwritten.append(save)
+        if len(self.unwritten) + len(self.written) > self._prune_at:
+            self.unwritten = [known for known in self.unwritten if known() is not None]
+            self.written = [known for known in self.written if known() is not None]
+            self._prune_at = 2 * (len(self.unwritten) + len(self.written)) + 16
+
+    def history(self) -> History | None:
+        return self._history() if self._history else None
+
+    def follow(self, saves: list[Save]) -> History:
+        """From now on, writes to the storage count against these saves."""
+        history = self.history() or History()
+        self._history = ref(history)
+        before = history.counts()
+        for save in saves:
+            save.suspect = True
+            if all(known is not history for known, _ in save.histories):
+                save.histories += ((history, before),)
+                self.written.append(ref(save))
+        return history
+
+    def take_unwritten(self) -> list[Save]:
+        waiting, self.unwritten = self.unwritten, []
+        return _alive(waiting)
+
+    def saves(self) -> list[Save]:
+        return list(dict.fromkeys(_alive(self.unwritten + self.written)))
+
+    def matters(self) -> bool:
+        """Whether a write to the storage has to be recorded."""
+        while self.unwritten and self.unwritten[-1]() is None:
+            self.unwritten.pop()
+        return bool(self.unwritten or self.frozen or self.history())
+
+    def forget(self, save: Save) -> None:
+        self.unwritten = [known for known in self.unwritten if known() is not save]
+
+    def retire(self) -> None:
+        for save in self.saves():
+            save.retired = True
+        self.unwritten, self.written, self._history = [], [], None
+
+
+def _alive(saves: list[ref[Save]]) -> list[Save]:
+    return [save for known in saves if (save := known()) is not None]
+
+
+ATTRIBUTE = "_gradsan_ledger"
+
+# Saves wait here until a write needs the ledgers. Most are gone by then, and never cost an entry.
+unfiled: list[ref[Save]] = []
+lock = threading.RLock()
+
+
+def ledger_of(storage: UntypedStorage) -> Ledger:
+    ledger: Ledger | None = getattr(storage, ATTRIBUTE, None)
+    if ledger is None:
+        ledger = Ledger()
+        setattr(storage, ATTRIBUTE, ledger)
+    return ledger
+
+
+def file_saves() -> None:
+    with lock:
+        count = len(unfiled)
+        for known in unfiled[:count]:
+            if (save := known()) is not None:
+                for storage in memory.storages(save.tensor):
+                    ledger_of(storage).add(known)
+        del unfiled[:count]
+
+
+def at_stake(tensor: Tensor) -> list[tuple[UntypedStorage, Ledger]]:
+    """The tensor's storages to which a write has to be recorded."""
+    if unfiled:
+        file_saves()
+    return [
+        (storage, ledger)
+        for storage in memory.storages(tensor)
+        if (ledger := getattr(storage, ATTRIBUTE, None)) is not None and ledger.matters()
+    ]

@@ -1,0 +1,103 @@
+"""Where a tensor's values live."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from gradsan.capture.internals import C
+
+PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def storages(tensor: Tensor) -> list[UntypedStorage]:
+    if type(tensor) in PLAIN:
+        try:
+            return [tensor.untyped_storage()]
+        except (NotImplementedError, RuntimeError):
+            pass
+    with C.DisableTorchFunction():
+        return [part.untyped_storage() for part in parts(tensor)]
+
+
+def parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors with a storage that hold this one's values: itself, or what it wraps."""
+    if C._functorch.is_functorch_wrapped_tensor(tensor):
+        return parts(C._functorch.get_unwrapped(tensor))
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for member in inner if isinstance(member, Tensor) for part in parts(member)]
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return [] if tensor.is_mkldnn else [tensor.detach().values()]
+    return [tensor] if C._has_storage(tensor) else []
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor is an ordinary window on its storage."""
+    wrapped = C._dispatch_keys(tensor).has(C.DispatchKey.Python) or not C._has_storage(tensor)
+    return tensor.layout is torch.strided and not (wrapped or tensor.is_nested or tensor.is_quantized)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """False where a read would crash: meta and fake tensors, and storage that was freed, as FSDP frees it."""
+    pieces = parts(tensor)
+    return bool(pieces) and all(
+        not piece.is_meta
+        and not C._dispatch_keys(piece).has(C.DispatchKey.Python)
+        and Window.of(piece).extent[1] <= piece.untyped_storage().nbytes()
+        for piece in pieces
+    )
+
+
+class Window(NamedTuple):
+    """How a tensor lies in its storage."""
+
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Window":
+        return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The first byte and the one past the last."""
+        span = self.span
+        return (self.offset * self.dtype.itemsize, (self.offset + span) * self.dtype.itemsize) if span else (0, 0)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """Without the repeats that `expand` adds."""
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor
+    shape = [min(size, 1) if stride == 0 else size for size, stride in zip(tensor.shape, strides, strict=True)]
+    return tensor.as_strided(shape, strides)
+
+
+def overlap(first: Window, second: Window) -> bool:
+    """Whether two windows on one storage have an element in common."""
+    (low, high), (other_low, other_high) = first.extent, second.extent
+    if high <= other_low or other_high <= low:
+        return False
+    if first.dtype.itemsize != second.dtype.itemsize:
+        return True
+    start = min(first.offset, second.offset)
+    marks = torch.zeros(max(high, other_high) // first.dtype.itemsize - start, dtype=torch.bool, device="cpu")
+    unexpanded(marks.as_strided(first.shape, first.strides, first.offset - start)).fill_(True)
+    return bool(marks.as_strided(second.shape, second.strides, second.offset - start).any())

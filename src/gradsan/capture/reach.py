@@ -1,0 +1,105 @@
+"""The tensors that a function can read without being passed them: its module's state, its closure, its globals."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.batchnorm import _NormBase
+
+from gradsan.source.owners import Owner, owner
+
+_MOST_OBJECTS = 5000
+_LONGEST_CONTAINER = 512  # longer ones are data sets and logs
+_DEEPEST = 4  # through plain objects and containers; modules nest freely
+_INERT = frozenset({type(None), bool, int, float, complex, str, bytes, type, ModuleType})
+_MODULE_MACHINERY = frozenset(vars(Module()))
+
+
+class Slot(NamedTuple):
+    """A place that holds a value, and may be given another."""
+
+    holder: Any  # a mapping, a sequence or a cell
+    key: Any
+    name: str
+
+    def get(self) -> Any:
+        try:
+            return self.holder.cell_contents if type(self.holder) is CellType else self.holder[self.key]
+        except (LookupError, ValueError):
+            return None
+
+    def set(self, value: object) -> None:
+        if type(self.holder) is CellType:
+            self.holder.cell_contents = value
+        else:
+            self.holder[self.key] = value
+
+
+def tensors_within_reach(*roots: object) -> Iterator[tuple[Slot, Tensor]]:
+    waiting: list[tuple[Any, int]] = [(roots, 0)]
+    seen: set[int] = set()
+    while waiting and len(seen) < _MOST_OBJECTS:
+        parent, depth = waiting.pop()
+        for holder, key, value in _members(parent):
+            if type(value) in _INERT or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if issubclass(type(value), Tensor):
+                yield Slot(holder, key, key if isinstance(key, str) else ""), value
+            elif issubclass(type(value), Module):
+                waiting.append((value, min(depth, 2)))
+            elif depth < _DEEPEST + 2:
+                waiting.append((value, depth + 1))
+
+
+def free_variables(function: FunctionType) -> list[Slot]:
+    """The closure's cells, and the globals that the function names."""
+    code, scope = function.__code__, function.__globals__
+    cells = [Slot(cell, name, name) for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)]
+    if owner(code.co_filename) is not Owner.PROJECT:
+        return cells
+    return cells + [Slot(scope, name, name) for name in _names_in(code) if name in scope]
+
+
+def _members(parent: Any) -> list[tuple[Any, Any, Any]]:
+    kind = type(parent)
+    if issubclass(kind, Module):
+        return _module_members(parent)
+    if kind is FunctionType:
+        members = [(slot.holder, slot.key, slot.get()) for slot in free_variables(parent)]
+        return [*members, (None, None, parent.__defaults__)]
+    if kind is MethodType:
+        return _items((parent.__self__, parent.__func__))
+    if kind is partial:
+        return _items((parent.func, parent.args, parent.keywords))
+    if issubclass(kind, list | tuple | dict):
+        return _items(parent) if len(parent) <= _LONGEST_CONTAINER else []
+    if kind.__module__.partition(".")[0] not in ("torch", "builtins") and kind.__dictoffset__:
+        return _members(object.__getattribute__(parent, "__dict__"))
+    return []
+
+
+def _module_members(module: Module) -> list[tuple[Any, Any, Any]]:
+    state = vars(module)
+    members = [(state, name, state[name]) for name in state.keys() - _MODULE_MACHINERY]
+    members += _items(module._parameters) + _items(module._modules)
+    if module._buffers and not (module.training and isinstance(module, _NormBase)):  # those are only written
+        members += _items(module._buffers)
+    forward = getattr(type(module), "forward", None)
+    if type(forward) is FunctionType and owner(forward.__code__.co_filename) is Owner.PROJECT:
+        members.append((None, None, forward))
+    return members
+
+
+def _items(container: Any) -> list[tuple[Any, Any, Any]]:
+    pairs = list(container.items()) if isinstance(container, Mapping) else enumerate(container)
+    return [(container, key, value) for key, value in pairs]
+
+
+@cache
+def _names_in(code: CodeType) -> frozenset[str]:
+    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(code.co_names).union(*nested)

@@ -1,0 +1,101 @@
+"""The saved-tensor hooks. They run for every tensor that autograd saves, so `pack` does its common case inline."""
+
+import threading
+from collections.abc import Callable
+from sys import _getframe
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from gradsan.capture import memory, outside, verdict
+from gradsan.capture.internals import C
+from gradsan.capture.ledgers import Save, file_saves, unfiled
+from gradsan.capture.memory import PLAIN
+from gradsan.capture.patching import hide_own_frames, untraced
+from gradsan.capture.quiet import alias_of
+from gradsan.capture.stacks import Callers, callers_of, stack_of
+
+# Each is told of every new save while it is listed, which is briefly or never.
+observers: list[Callable[[Save], None]] = []
+
+_FILE_AT = 8192
+_FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+_dispatch_modes = C._len_torch_dispatch_stack
+_dlpack_exports = outside.dlpack_exports
+
+
+class _Unpacked(threading.local):
+    """While `saves` is a list, each save that takes the slow path is added to it, with the value handed out."""
+
+    saves: list[tuple[Save, Tensor]] | None = None
+
+
+unpacked = _Unpacked()
+
+
+@untraced
+def pack(tensor: Tensor) -> Save:
+    try:
+        frame = _getframe(1)
+    except ValueError:  # no Python called: a device thread, in a double backward
+        frame = _getframe()
+    code = frame.f_code
+    if type(tensor) not in PLAIN or code is _FUNCTION_APPLY:
+        save = Save.of(tensor, stack_of(frame))
+        if code is _FUNCTION_APPLY and _is_function_input(tensor):
+            save.tensor = tensor  # `ctx.saved_tensors` returns the very object
+        return enrol(save, tensor)
+    save = Save()
+    if tensor.is_leaf:
+        save.tensor = tensor
+    else:  # keeping an output itself would keep its own node alive for good
+        save.tensor = alias_of(tensor) if _dispatch_modes() else tensor.detach()
+        save.source = id(tensor)
+    save.version = tensor._version
+    callers = frame.f_trace
+    save.stack = code, frame.f_lasti, callers if type(callers) is Callers else callers_of(frame)
+    try:
+        if observers or _dlpack_exports or len(unfiled) > _FILE_AT or not tensor.untyped_storage().resizable():
+            return enrol(save, tensor)
+    except RuntimeError:  # it has no storage of its own
+        return enrol(save, tensor)
+    unfiled.append(ref(save))
+    return save
+
+
+def enrol(save: Save, tensor: Tensor) -> Save:
+    unfiled.append(ref(save))
+    if len(unfiled) > _FILE_AT:
+        file_saves()
+    for storage in memory.storages(save.tensor):
+        if _dlpack_exports or not storage.resizable():
+            outside.guard(save, tensor, storage)
+    for observer in tuple(observers):
+        observer(save)
+    return save
+
+
+@untraced
+def unpack(save: Save) -> Tensor:
+    if not save.suspect:
+        tensor = save.tensor
+        if tensor._version == save.version:
+            return tensor
+    try:
+        tensor = verdict.value_for_backward(save)
+    except BaseException as error:
+        hide_own_frames(error)
+        raise
+    if unpacked.saves is not None:
+        unpacked.saves.append((save, tensor))
+    return tensor
+
+
+def _is_function_input(tensor: Tensor) -> bool:
+    """For a tensor that a custom Function is saving. An output's node is the ctx that still lists what to save."""
+    with C.DisableTorchFunction():
+        base = tensor._base
+        return all(getattr(made.grad_fn, "to_save", None) is None for made in (tensor, base) if made is not None) and (
+            base is None or type(base.grad_fn).__name__ != "CopySlices"
+        )

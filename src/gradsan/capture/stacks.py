@@ -1,0 +1,93 @@
+"""Call stacks, taken cheaply on every save and resolved to source only when there is something to report."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any
+
+from gradsan.findings import Frame
+from gradsan.source import files
+from gradsan.source.owners import Owner, owner
+
+# (code, instruction offset, the callers' stack). It holds no frame, so it keeps none of the program's objects alive.
+Stack = tuple[CodeType, int, Any]
+
+_RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
+
+
+class Callers(tuple[Any, ...]):
+    """A frame's callers, remembered in its `f_trace`, the one slot that lives exactly as long as the frame.
+
+    They can't change while the frame runs, so each frame is walked once, however deep the program is.
+    """
+
+    __slots__ = ()
+
+    def __call__(self, *event: object) -> None:
+        """Python calls `f_trace` if tracing starts later."""
+
+
+def stack_of(frame: FrameType) -> Stack:
+    callers = frame.f_trace
+    return frame.f_code, frame.f_lasti, callers if type(callers) is Callers else callers_of(frame)
+
+
+def callers_of(frame: FrameType) -> Callers:
+    unknown = [frame]
+    callers: Any = Callers()
+    while (above := frame.f_back) is not None:
+        frame = above
+        if type(frame.f_trace) is Callers:
+            callers = Callers((frame.f_code, frame.f_lasti, frame.f_trace))
+            break
+        unknown.append(frame)
+    while True:
+        frame = unknown.pop()
+        code = frame.f_code
+        if frame.f_trace is None and not code.co_flags & _RESUMABLE:
+            frame.f_trace = callers
+        if not unknown:
+            return callers  # type: ignore[no-any-return]
+        callers = Callers((code, frame.f_lasti, callers))
+
+
+def graft(frame: FrameType, callers: Stack) -> None:
+    """Make stacks taken below the frame read as if `callers` had called it."""
+    frame.f_trace = Callers(callers)
+
+
+def identity(stack: Stack) -> tuple[int, ...]:
+    """Equal for equal stacks while their code is alive. Hashing a code object itself is slow."""
+    key: list[int] = []
+    while stack:
+        code, offset, stack = stack
+        key += id(code), offset
+    return tuple(key)
+
+
+def live_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def resolve(stack: Stack | None) -> tuple[Frame, ...]:
+    """Outermost first, without gradsan's frames."""
+    frames = []
+    while stack:
+        code, offset, stack = stack
+        if owner(code.co_filename) is not Owner.GRADSAN:
+            frames.append(_frame_at(code, offset, code.co_filename))
+    return tuple(reversed(frames))
+
+
+@lru_cache(maxsize=4096)
+def _frame_at(code: CodeType, offset: int, file: str) -> Frame:  # code from two files can compare equal
+    line, end_line, start, end = next(islice(code.co_positions(), max(offset, 0) // 2, None))
+    line = line or code.co_firstlineno
+    if end_line is None or start is None or end is None or owner(file) not in (Owner.PROJECT, Owner.LIBRARY):
+        return Frame(file, line, function=code.co_qualname)
+    columns = files.column(file, line, start), files.column(file, end_line, end)
+    return Frame(file, line, columns[0], end_line, columns[1], code.co_qualname)

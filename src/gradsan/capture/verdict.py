@@ -1,0 +1,99 @@
+"""What backward gets when it asks for a save that was touched, and whether that is a fault."""
+
+from functools import partial
+
+from torch import Tensor
+
+from gradsan.capture import backward, faults, probe, session
+from gradsan.capture.internals import C
+from gradsan.capture.ledgers import Save
+from gradsan.capture.quiet import quiet
+from gradsan.capture.snapshots import stand_in
+from gradsan.diagnose.events import Channel, Holder, saved_as
+from gradsan.errors import InplaceError
+
+
+def value_for_backward(save: Save) -> Tensor:
+    if probe.state.answers is not None:
+        return probe.answer(save, _value_again)
+    live = save.unpack()
+    with C.DisableTorchFunction():
+        tripped = save.holder is Holder.NODE and live._version != save.version
+    if not tripped and (save.snapshot is None or save.retired or _is_unread_statistic(save)):
+        return live
+    with quiet():
+        return _judge(save, _as_pytorch_sees(save, live), tripped)
+
+
+def _judge(save: Save, live: Tensor, tripped: bool) -> Tensor:
+    change = save.snapshot.change(live) if save.snapshot else None
+    blamed = [cause for cause in save.causes if not cause.excused] if save.causes else [save]
+    if not tripped and (change is None or not blamed):
+        return live
+    found = faults.examine(save, blamed, live, tripped)
+    if not found:  # the team accepts this fault
+        if tripped:
+            raise RuntimeError(faults.sentence(save, live))
+        return live
+    right = save.snapshot.values if save.snapshot else None
+    if change is None and save.snapshot and (right is not None or save.snapshot.over_limit):
+        right, found = live, [each._replace(why_no_copy="") for each in found]
+    call = backward.current()
+    if call is None:
+        raise _outside_backward(found)
+    node = C._current_autograd_node()
+    if tripped or all(faults.confirmed(each.finding) for each in found) or not probe.can_run(node):
+        report(call, found)
+        if right is None and not _can_go_on_wrongly(save, live):
+            raise InplaceError(found[0].sentence, [each.finding for each in found])
+    else:
+        probe.after(node, save, live, stand_in(save.snapshot, live), partial(report, call, found))
+    return live if right is None else right
+
+
+def changed(saves: list[Save]) -> list[Save]:
+    """Those of the saves whose values are not what they were."""
+    touched = [(save, save.snapshot) for save in saves if save.snapshot and not save.retired]
+    if not touched:
+        return []
+    with quiet():
+        return [save for save, snapshot in touched if snapshot.change(save.tensor)]
+
+
+def report(call: backward.Backward, found: list[backward.Found]) -> None:
+    for each in found:
+        faults.confirm(each.finding)
+        call.add(each)
+
+
+def _value_again(save: Save) -> Tensor:
+    """The right value, with no verdict and no second call of the program's hooks."""
+    if save.snapshot and save.snapshot.values is not None and not save.retired:
+        return save.snapshot.values
+    return save.tensor
+
+
+def _as_pytorch_sees(save: Save, live: Tensor) -> Tensor:
+    """PyTorch keeps an input itself, and so follows `.data = …`; of an output it keeps an alias, as we do."""
+    if save.rebound is None or saved_as(probe.field_of(save)) == "output":
+        return live
+    return save.rebound
+
+
+def _is_unread_statistic(save: Save) -> bool:
+    """Train-mode batch norm saves running statistics that it never reads. Knowing so spares a wait for the device."""
+    node = C._current_autograd_node()
+    training = getattr(node, "_saved_training", False) and "BatchNorm" in node.name()
+    return bool(training) and all(write.channel is Channel.BATCH_NORM for write, _ in save.writes()) and not save.causes
+
+
+def _can_go_on_wrongly(save: Save, live: Tensor) -> bool:
+    """Finishing a doomed backward finds its other faults, unless the values could crash it."""
+    return live.is_floating_point() and (save.snapshot is None or save.snapshot.shape in (None, live.shape))
+
+
+def _outside_backward(found: list[backward.Found]) -> InplaceError:
+    """A save was read by hand, or after the watch had ended."""
+    if watcher := session.watcher():
+        watcher.take(found)
+    return InplaceError(found[0].sentence, [each.finding for each in found])
