@@ -116,6 +116,14 @@ class Finding:
         origins = tuple(origin.place for origin in self.origins[:1])
         return (self.primary.place, origins) if self.primary else self.message
 
+    @property
+    def keys(self) -> list[Hashable]:
+        """Findings that have one of these in common are one fault, seen from saves that were made at different times."""
+        return [
+            self.key,
+            *((self.code, write.place) for write in self.writes if self.confidence == "observed" and not self.origins),
+        ]
+
     def absorb(self, other: "Finding") -> bool:
         """Take in the sites and ranks of a repeat, but not its count. Returns whether it had a new site."""
         grew = False
@@ -150,11 +158,12 @@ def merge(findings: Iterable[Finding]) -> list[Finding]:
     """One finding for each fault, in order of first appearance. Absorbs into the first of each."""
     merged: dict[Hashable, Finding] = {}
     for finding in findings:
-        first = merged.setdefault(finding.key, finding)
+        first = next((merged[key] for key in finding.keys if key in merged), finding)
+        merged |= dict.fromkeys(finding.keys, first)
         if first is not finding:
             first.absorb(finding)
             first.count += finding.count
-    return list(merged.values())
+    return list({id(finding): finding for finding in merged.values()}.values())
 
 
 @dataclass

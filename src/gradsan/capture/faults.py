@@ -45,8 +45,8 @@ def examine(save: Save, blamed: list[Save], live: Tensor, tripped: bool = False)
         )
         finding = once(signature, lambda: _fault(culprit, tensor, writes, tripped, call))  # noqa: B023
         if finding is not None:
-            if culprit.outside and not writes:
-                outside.suspect(culprit.stack)
+            if culprit.outside:
+                outside.note_fault(culprit.stack, located=bool(writes))
             found.append(Found(finding, sentence(culprit, tensor), _why_no_copy(culprit)))
             if watcher := session.watcher():
                 watcher.known_writes.update((write.key[0], finding) for write, _ in writes)

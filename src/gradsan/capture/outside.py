@@ -16,7 +16,7 @@ from gradsan.capture.quiet import quiet
 _LARGEST_PARAMETER = 1 << 16
 
 dlpack_exports: set[ref[Ledger]] = set()  # unlike sharing with NumPy, these leave the storage `resizable()`
-_suspects: set[Hashable] = set()
+_suspects: dict[Hashable, bool] = {}  # by saving line: whether the writing line is still sought
 
 
 def guard(save: Save, tensor: Tensor, storage: UntypedStorage) -> None:
@@ -51,10 +51,13 @@ def note_export(tensor: Tensor, array: Any = None, *, was_own: bool = False) -> 
             _protect(saves, storage, ledger)
 
 
-def suspect(stack: stacks.Stack) -> None:
-    """A save from this line was changed by a line that is not known. Look for it from the next save on."""
-    if (line := stacks.identity(stack)) not in _suspects:
-        _suspects.add(line)
+def note_fault(stack: stacks.Stack, *, located: bool) -> None:
+    """If the writing line is not known for a save from here, look for it from the next save on."""
+    line = stacks.identity(stack)
+    if located:
+        _suspects[line] = False
+    elif line not in _suspects:
+        _suspects[line] = True
         line_watch.extend()
 
 
@@ -69,7 +72,7 @@ def _protect(saves: list[Save], storage: UntypedStorage, ledger: Ledger) -> None
         ledger.follow(saves)
         for save in saves:
             save.outside = True
-            suspected = bool(_suspects) and stacks.identity(save.stack) in _suspects
+            suspected = bool(_suspects) and _suspects.get(stacks.identity(save.stack), False)
             line_watch.watch(save, storage, thoroughly=suspected)
 
 

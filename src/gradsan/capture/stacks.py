@@ -1,5 +1,6 @@
 """Call stacks, taken cheaply on every save and resolved to source only when there is something to report."""
 
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
@@ -14,6 +15,8 @@ from gradsan.source.owners import Owner, owner
 # (code, instruction offset, the callers' stack). It holds no frame, so it keeps none of the program's objects alive.
 Stack = tuple[CodeType, int, Any]
 
+# Part of the function that holds it, as Python 3.12 and later show it.
+_COMPREHENSION = re.compile(r"(\.<locals>)?\.?<(listcomp|dictcomp|setcomp|genexpr)>")
 _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 
 
@@ -75,11 +78,15 @@ def live_frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 def resolve(stack: Stack | None) -> tuple[Frame, ...]:
     """Outermost first, without gradsan's frames."""
-    frames = []
+    frames: list[Frame] = []
+    in_comprehension = False
     while stack:
         code, offset, stack = stack
         if owner(code.co_filename) is not Owner.GRADSAN:
-            frames.append(_frame_at(code, offset, code.co_filename))
+            frame = _frame_at(code, offset, code.co_filename)
+            if not (in_comprehension and frame.function == frames[-1].function):
+                frames.append(frame)
+            in_comprehension = bool(_COMPREHENSION.search(code.co_name))
     return tuple(reversed(frames))
 
 
@@ -87,7 +94,8 @@ def resolve(stack: Stack | None) -> tuple[Frame, ...]:
 def _frame_at(code: CodeType, offset: int, file: str) -> Frame:  # code from two files can compare equal
     line, end_line, start, end = next(islice(code.co_positions(), max(offset, 0) // 2, None))
     line = line or code.co_firstlineno
+    function = _COMPREHENSION.sub("", code.co_qualname) or "<module>"
     if end_line is None or start is None or end is None or owner(file) not in (Owner.PROJECT, Owner.LIBRARY):
-        return Frame(file, line, function=code.co_qualname)
+        return Frame(file, line, function=function)
     columns = files.column(file, line, start), files.column(file, end_line, end)
-    return Frame(file, line, columns[0], end_line, columns[1], code.co_qualname)
+    return Frame(file, line, columns[0], end_line, columns[1], function)

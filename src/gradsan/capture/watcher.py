@@ -1,6 +1,7 @@
 """`watch`: the object that collects a program's findings and decides when to stop it."""
 
 from collections.abc import Callable, Hashable
+from copy import deepcopy
 from dataclasses import replace
 from types import FrameType, TracebackType
 from typing import Self
@@ -123,19 +124,20 @@ class Watcher:
 
     def _merge(self, finding: Finding) -> tuple[Finding, bool]:
         """The finding that stands for this one's fault, and whether it is new or has gained a site."""
-        if known := self._merged.get(finding.key):
-            if not finding.writes and known.writes:
-                return known, False
+        known = next((self._merged[key] for key in finding.keys if key in self._merged), None)
+        if known is not None:
+            self._merged |= dict.fromkeys(finding.keys, known)
             return known, known.absorb(finding)
-        lists = {role: list(getattr(finding, role)) for role in ("writes", "saves", "origins", "aliases", "uses")}
-        merged = replace(finding, **lists, notes=dict(finding.notes), count=0, backward=self.backwards, ranks=_ranks())
-        unlocated = self._merged.get(replace(finding, writes=[], origins=[]).key) if finding.saves else None
-        if unlocated and not unlocated.writes:  # its line is known now
+        merged = replace(deepcopy(finding), count=0, backward=self.backwards, ranks=_ranks())
+        # The same fault can come with its writing line one time, and without it another.
+        by_save = replace(finding, writes=[], origins=[]).key if finding.saves else None
+        unlocated = self._merged.setdefault(by_save, merged) if by_save else merged
+        if unlocated is not merged and not unlocated.writes:
             vars(unlocated).update(vars(replace(merged, count=unlocated.count, backward=unlocated.backward)))
             merged = unlocated
         else:
             self.findings.append(merged)
-        self._merged[finding.key] = merged
+        self._merged |= dict.fromkeys(finding.keys, merged)
         return merged, True
 
     def _error(self, found: list[Found]) -> InplaceError:

@@ -1,11 +1,10 @@
 """Which code a fault gets: the most particular cause that fits."""
 
-import ast
 
 from gradsan.codes import Code
 from gradsan.diagnose import origins, syntax
-from gradsan.diagnose.events import Channel, Fault, Frames, Holder, WriteEvent
-from gradsan.diagnose.sharing import Sharing
+from gradsan.diagnose.events import Channel, Fault, Holder, WriteEvent
+from gradsan.diagnose.sharing import Sharing, in_one_call
 from gradsan.findings import Frame
 from gradsan.source import files
 from gradsan.source.owners import Owner, owner
@@ -71,7 +70,7 @@ def _raised(fault: Fault, write: WriteEvent, sharing: Sharing) -> Code:
         return Code.PARAMETER_UPDATE if kind == "parameter" else Code.BUFFER_UPDATE
     if sharing.has("detach"):
         return Code.WRITE_THROUGH_DETACH
-    if sharing.has("argument") and not _in_one_call(shown(fault.saved_at), frames):
+    if sharing.has("argument") and not in_one_call(shown(fault.saved_at), frames):
         return Code.ARGUMENT_WRITE
     if sharing.has("view"):
         return Code.WRITE_THROUGH_VIEW
@@ -93,14 +92,3 @@ def _calls_closure(frame: Frame) -> bool:
 
 def _inside(write: WriteEvent, function: str) -> bool:
     return any(frame.function.startswith(function) and owner(frame.file) is Owner.TORCH for frame in write.frames)
-
-
-def _in_one_call(save: Frames, write: Frames) -> bool:
-    """Whether the save happened during the very call of the function that writes."""
-    depth = len(write) - 1
-    if len(save) <= depth or save[:depth] != write[:depth] or save[depth].function != write[depth].function:
-        return False
-    path = files.nodes_at(write[depth])
-    loops = [node for node in path[len(syntax.scope_path(path)) :] if isinstance(node, ast.For | ast.While)]
-    last_line = loops[0].end_lineno if loops else write[depth].end_line
-    return save[depth].line <= (last_line or write[depth].line)

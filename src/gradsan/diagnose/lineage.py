@@ -79,6 +79,8 @@ def _step(node: ast.expr) -> tuple[Kind, str, ast.expr | None]:
             return "view", name, inner
         case ast.Subscript(value=inner, slice=key) if not isinstance(getattr(key, "value", None), str):
             return "view", "indexing", inner
+        case ast.ListComp(elt=inner) | ast.GeneratorExp(elt=inner):
+            return "name", "", inner
         case ast.Name() | ast.Attribute():
             return "name", ast.unparse(node), None
         case ast.Call(args=args):
@@ -98,6 +100,11 @@ def _step(node: ast.expr) -> tuple[Kind, str, ast.expr | None]:
 def _variable(node: ast.Name, frame: Frame, callers: Sequence[Frame], trail: Trail) -> Iterator[Trail]:
     path = files.nodes_at(frame)
     scope = syntax.scope_path(path)
+    for loop in (loop for outer in path[::-1] for loop in getattr(outer, "generators", ())):
+        for target, value in _unpacked(loop.target, loop.iter):
+            if isinstance(target, ast.Name) and target.id == node.id and node not in ast.walk(value):
+                yield from _back(value, frame, callers, trail)
+                return
     position = node.lineno, node.col_offset
     bindings = sorted(_bindings(scope[-1], node.id), key=lambda value: (value.lineno, value.col_offset))
     earlier = [value for value in bindings if (value.end_lineno or 0, value.end_col_offset or 0) <= position]
@@ -171,7 +178,7 @@ def _assignments(nodes: Iterator[ast.AST]) -> Iterator[tuple[ast.expr, ast.expr]
                     yield from _unpacked(target, value)
             case ast.AnnAssign(target=target, value=ast.expr() as value) | ast.NamedExpr(target=target, value=value):
                 yield target, value
-            case ast.For(target=target, iter=value) | ast.comprehension(target=target, iter=value):
+            case ast.For(target=target, iter=value):
                 yield from _unpacked(target, value)
 
 

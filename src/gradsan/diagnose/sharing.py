@@ -34,7 +34,7 @@ class Sharing:
     def sentence(self, name: str) -> str:
         common = f"`{self.common}`" if self.common and self.common != name else "the saved tensor"
         parts = []
-        if steps := _steps(self.written):
+        if (steps := _steps(self.written)) and steps != "`.data`":  # the headline says that much
             relation = "is a view of" if _only_views(self.written) else "shares the memory of"
             parts.append(f"{f'`{name}`' if name else 'the written tensor'} {relation} {common} ({steps})")
         if steps := _steps(self.saved):
@@ -51,7 +51,7 @@ class Sharing:
         sites = []
         for place, group in groupby(links, lambda link: (link.frame.file, link.frame.line)):
             on_line = list(group)
-            main = next((link for link in on_line if link.kind != "view"), on_line[-1])
+            main = next((link for link in on_line[::-1] if link.kind != "view"), on_line[-1])
             if place not in shown or main.kind == "call":
                 label = _MEANS.get(main.kind, f"a view ({_steps(tuple(on_line))})").replace("{name}", main.name)
                 sites.append(Site(**vars(main.frame), label=label, op=main.name, stack=(main.frame,)))
@@ -64,13 +64,17 @@ def between(write: Sequence[Frame], save: Sequence[Frame], *, is_output: bool, e
     if target is None:
         return Sharing()
     saved = _saved_trails(save, is_output)
+    if not in_one_call(save, write):  # in another call of the same function, the same variables held other tensors
+        scope = syntax.scope_path(files.nodes_at(write[-1]))
+        own_nodes = set(ast.walk(scope[-1])) if len(scope) > 1 else set()
+        saved = {identity: trail for identity, trail in saved.items() if identity not in own_nodes}
     options = []
     for trail in lineage.trails(target, write):
         meeting = next(((at, saved[link.identity]) for at, link in enumerate(trail) if link.identity in saved), None)
-        if meeting and (is_output or lineage.certain(trail)[:-1] == trail[:-1] or not _guesses(trail[: meeting[0]])):
+        if meeting and (is_output or not _guesses(trail[: meeting[0]])):
             at, other = meeting
             own = trail[:at]
-            names = [link.name for link in trail[: at + 1] if link.kind == "name"]
+            names = [link.name for link in trail[: at + 1] if link.kind == "name" and link.name]
             options.append((True, Sharing(own[::-1], other[::-1], names[-1] if names else "")))
         else:
             options.append(
@@ -81,6 +85,17 @@ def between(write: Sequence[Frame], save: Sequence[Frame], *, is_output: bool, e
         confirmed = [at for at, link in enumerate(best.written) if link.kind in (*expected, "argument")]
         return Sharing(best.written[confirmed[0] :] if confirmed else ())
     return best
+
+
+def in_one_call(save: Sequence[Frame], write: Sequence[Frame]) -> bool:
+    """Whether the save happened during the very call of the function that writes."""
+    depth = len(write) - 1
+    if len(save) <= depth or save[:depth] != write[:depth] or save[depth].function != write[depth].function:
+        return False
+    path = files.nodes_at(write[depth])
+    loops = [node for node in path[len(syntax.scope_path(path)) :] if isinstance(node, ast.For | ast.While)]
+    last_line = loops[0].end_lineno if loops else write[depth].end_line
+    return save[depth].line <= (last_line or write[depth].line)
 
 
 def _guesses(trail: Trail) -> bool:

@@ -68,7 +68,7 @@ def saver(fault: Fault) -> str:
     below = next((at for at, frame in enumerate(fault.saved_at[::-1]) if owner(frame.file) is not Owner.TORCH), 0)
     layers = [name.removesuffix(".forward") for name in inner[:below] if name.endswith(".forward")]
     if layers and layers[0] != "Sequential":
-        return layers[0]
+        return layers[0].lstrip("_")
     bare = re.sub(r"Backwards?\d*$", "", fault.node.rpartition("::")[2])
     if inner and inner[0] == "Function.apply":
         return bare
@@ -139,7 +139,7 @@ def _kept(fault: Fault) -> str:
     if tensor and tensor.name:
         return f"`{tensor.name}`"
     if not fault.field:
-        return "this tensor"
+        return "it"
     if fault.saved_as == "output":
         return "its result"
     return "its " + _KEPT_AS.get(fault.field, fault.field.replace("_", " "))

@@ -1,0 +1,103 @@
+"""Step time and peak memory of plain PyTorch, its two debugging modes and gradsan.
+
+    python benchmarks/step_time.py [--device cuda] [--seconds 4] [WORKLOAD ...]
+
+The modes take turns on one model, so that a change in the machine's load hits them alike. Steps run 25 frames deep.
+"""
+
+import argparse
+import contextlib
+import statistics
+import time
+import warnings
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+from workloads import COMPUTE_BOUND, GPU_BOUND, OP_BOUND, WORKLOADS
+
+import gradsan
+
+DEPTH = 25
+WARM_UP = 3  # gradsan follows a NumPy batch line by line for the first two steps of a watch
+MODES = {
+    "plain": contextlib.nullcontext,
+    "anomaly": torch.autograd.detect_anomaly,
+    "allow_mutation": torch.autograd.graph.allow_mutation_on_saved_tensors,
+    "gradsan": gradsan.watch,
+}
+
+
+def deep(step, depth=DEPTH):
+    return deep(step, depth - 1) if depth else step()
+
+
+def timed(step, device):
+    start = time.perf_counter()
+    deep(step)
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def peak_bytes(step, device):
+    """The most tensor memory that a step holds beyond what it started with."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        deep(step)
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        deep(step)
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def measure(step, device, seconds):
+    """For each mode: the median over rounds of its step time over that round's plain one, and its peak memory."""
+    plain = min(timed(step, device) for _ in range(5))
+    steps = max(3, min(20, int(0.05 / plain)))
+    rounds, peaks = [], {}
+    end = time.perf_counter() + seconds
+    while len(rounds) < 5 or time.perf_counter() < end:
+        rounds.append({})
+        for name, mode in MODES.items():
+            with mode():
+                times = [timed(step, device) for _ in range(WARM_UP + steps)]
+                rounds[-1][name] = statistics.median(times[WARM_UP:])
+                peaks[name] = peaks.get(name) or peak_bytes(step, device)
+    ratios = {name: statistics.median(each[name] / each["plain"] for each in rounds) for name in MODES}
+    return statistics.median(each["plain"] for each in rounds), ratios, peaks
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--seconds", type=float, default=8, help="least time for each workload")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    others = list(MODES)[1:]
+    print(f"torch {torch.__version__} on {options.device}; time and peak memory over plain PyTorch's\n")
+    print(f"| workload | plain ms | {' | '.join(others)} | plain MiB | {' | '.join(others)} |")
+    print("| --- " * (3 + 2 * len(others)) + "|")
+    savings = []
+    for name in options.workloads or [*OP_BOUND, *(GPU_BOUND if options.device == "cuda" else COMPUTE_BOUND)]:
+        torch.manual_seed(0)
+        plain, ratios, peaks = measure(WORKLOADS[name](options.device), options.device, options.seconds)
+        times = [f"{ratios[mode]:.2f}" for mode in others]
+        memory = [f"{peaks[mode] / peaks['plain']:.3f}" for mode in others]
+        cells = [name, f"{plain * 1e3:.1f}", *times, f"{peaks['plain'] / 2**20:.2f}", *memory]
+        print(f"| {' | '.join(cells)} |", flush=True)
+        savings.append((ratios["anomaly"] - 1) / max(ratios["gradsan"] - 1, 0.01))  # below 1% is noise
+    print(f"\nanomaly mode adds {statistics.geometric_mean(savings):.1f} times what gradsan adds (geometric mean)")
+
+
+if __name__ == "__main__":
+    main()
