@@ -1,3 +1,4 @@
+import re
 import textwrap
 
 import pytest
@@ -73,6 +74,25 @@ def test_a_whole_report(project):
     """
     report = Report([finding], "1 fault", ["something was not seen"])
     assert render(report, "full") == textwrap.dedent(expected)
+
+
+def test_events_read_from_top_to_bottom(project):
+    source = """
+        def mask(x):
+            x.zero_()
+        act = ReLU(inplace=True)
+        for batch in data:
+            loss.backward()
+            y = embed(x)
+            mask(x)
+    """
+    file = project.write("m.py", source)
+    parts = {"origins": "ReLU(inplace=True)", "saves": "embed(x)", "uses": "loss.backward()"}
+    sites = {role: [at(file, text)] for role, text in parts.items()}
+    for write in (at(file, "x.zero_()", function="mask"), at(file, "ReLU")):
+        labels = re.findall(r"(\w+ up|\d\. \w+) here", plain_text([fault(writes=[write], **sites)]))
+        assert [label for label in labels if label != "set up"] == ["1. saved", "2. written", "3. needed"]
+        assert labels.index("set up") < labels.index("2. written")
 
 
 def test_two_spans_on_one_line(project):

@@ -15,7 +15,8 @@ _DEFAULT_LABELS = {
     "writes": "written here",
     "uses": "needed here",
 }
-_NUMBERED = ("saves", "writes", "uses")  # when an alias or an origin was made is not known
+_NUMBERED = ("saves", "writes", "uses")
+_UNTIMED = ("origins", "aliases")  # when they were made is not known
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,33 @@ def marks(finding: Finding, limits: dict[str, int] | None = None) -> Iterator[Ma
                     callers.add((site.file, site.line, site.column))
                     yield Mark(site, f"calls into {package(frame.file) or frame.function}", "callers")
             yield Mark(frame, label, role, site.module, site is finding.primary)
+
+
+def blocks(shown: list[Mark]) -> list[list[Mark]]:
+    """Groups of marks in one function, such that reading each by its line numbers keeps the order of events."""
+    groups: list[list[Mark]] = []
+    for mark in (mark for mark in shown if mark.role not in _UNTIMED):
+        if groups and all(_reads_after(earlier, mark) for earlier in groups[-1]):
+            groups[-1].append(mark)
+        else:
+            groups.append([mark])
+    for mark in (mark for mark in shown if mark.role in _UNTIMED):
+        homes = [group for group in groups if _together(group[0], mark) and group[0].role != "uses"]
+        if homes:
+            min(homes, key=lambda group: min(abs(other.frame.line - mark.frame.line) for other in group)).append(mark)
+        else:
+            groups.append([mark])
+    groups.sort(key=lambda group: shown.index(group[0]))  # an untimed mark does not move the group that it joined
+    return [sorted(group, key=shown.index) for group in groups]
+
+
+def _together(one: Mark, other: Mark) -> bool:
+    return (one.frame.file, one.frame.function) == (other.frame.file, other.frame.function)
+
+
+def _reads_after(earlier: Mark, later: Mark) -> bool:
+    in_order = earlier.frame.line <= max(later.frame.line, later.frame.end_line)
+    return _together(earlier, later) and (in_order or earlier.role == later.role)
 
 
 def _happens_in_library(finding: Finding, role: str, site: Site) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from gradsan.findings import Frame
 from gradsan.render import paths
-from gradsan.render.marks import Mark
+from gradsan.render.marks import Mark, blocks
 from gradsan.render.text import WIDTH, Line, Style, cells, printable
 from gradsan.source import files
 
@@ -26,12 +26,8 @@ class Gutter:
         return [(f"{number:>{self.width}} {sign}", Style.FRAME), (" ", Style.PLAIN), *rest]
 
 
-def snippets(marks: Iterable[Mark], gutter: Gutter) -> Iterator[Line]:
-    """One block for each function, in order of its first event."""
-    blocks: dict[tuple[str, str], list[Mark]] = {}
-    for mark in marks:
-        blocks.setdefault((mark.frame.file, mark.frame.function), []).append(mark)
-    for index, block in enumerate(blocks.values()):
+def snippets(marks: list[Mark], gutter: Gutter) -> Iterator[Line]:
+    for index, block in enumerate(blocks(marks)):
         yield _heading(block, gutter)
         if index == 0:
             yield gutter.row("|")
