@@ -69,6 +69,14 @@ def code_of(message: str) -> Code | None:
 def diagnose(refusal: Refusal) -> Finding:
     code = code_of(refusal.message)
     assert code is not None
+    return of_code(code, refusal)
+
+
+def origin_label(code: Code) -> str:
+    return _KINDS[code].made
+
+
+def of_code(code: Code, refusal: Refusal) -> Finding:
     kind, write = _KINDS[code], refusal.write
     module = origins.in_place_module(write)
     label = f"{module.type} writes it here, and PyTorch refuses" if module else "written here, and PyTorch refuses"

@@ -69,10 +69,16 @@ def saver(fault: Fault) -> str:
     layers = [name.removesuffix(".forward") for name in inner[:below] if name.endswith(".forward")]
     if layers and layers[0] != "Sequential":
         return layers[0].lstrip("_")
-    bare = re.sub(r"Backwards?\d*$", "", fault.node.rpartition("::")[2])
-    if inner and inner[0] == "Function.apply":
-        return bare
-    op = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=D)(?=[A-Z][a-z])", "_", bare).lower()
+    return _bare(fault.node) if inner and inner[0] == "Function.apply" else op_name(fault.node)
+
+
+def _bare(node: str) -> str:
+    return re.sub(r"Backwards?\d*$", "", node.rpartition("::")[2])
+
+
+def op_name(node: str) -> str:
+    """What was called, for a node such as `MaxPool2DWithIndicesBackward0`."""
+    op = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=D)(?=[A-Z][a-z])", "_", _bare(node)).lower()
     op = re.sub(r"^(native|cudnn|mkldnn|linalg)_|_with_indices$", "", op)
     return "the op" if op in ("", "copy_slices") else _CALLED_AS.get(op, op)
 
@@ -82,7 +88,7 @@ def save_label(fault: Fault) -> str:
         return "the checkpoint reads it here, and keeps no copy"
     if fault.holder is Holder.CTX:
         return "kept for backward with no version check"
-    version = "" if fault.silent else f", at version {fault.versions[0]}"
+    version = f", at version {fault.versions[0]}" if _has_versions(fault) else ""
     return f"{saver(fault)} saves {_kept(fault)}{version}"
 
 
@@ -99,7 +105,12 @@ def write_label(fault: Fault, write: WriteEvent, *, last: bool) -> str:
     else:
         label = f"{writer} overwrites it" if origins.in_place_module(write) else "written here"
     times = f" {write.count:,} times" if write.count > 1 else ""
-    return label + times + (f", to version {fault.versions[1]}" if last and not fault.silent else "")
+    return label + times + (f", to version {fault.versions[1]}" if last and _has_versions(fault) else "")
+
+
+def _has_versions(fault: Fault) -> bool:
+    """Source alone does not tell them."""
+    return not fault.silent and fault.versions != (0, 0)
 
 
 def use_label(fault: Fault) -> str:
