@@ -7,12 +7,13 @@ The modes take turns on one model, so that a change in the machine's load hits t
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import time
 import warnings
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 from workloads import COMPUTE_BOUND, GPU_BOUND, OP_BOUND, WORKLOADS
 
 import gradsan
@@ -47,13 +48,12 @@ def peak_bytes(step, device):
         deep(step)
         return torch.cuda.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        deep(step)
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
+        deep(step)  # frees what was allocated before the profile, which it accounts for only in part
+        with record_function("measured"):
+            deep(step)
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    measured = itertools.dropwhile(lambda event: event.name() != "measured", events)
+    return max(itertools.accumulate(event.nbytes() for event in measured if event.name() == "[memory]"))
 
 
 def measure(step, device, seconds):

@@ -118,7 +118,7 @@ class Finding:
 
     @property
     def keys(self) -> list[Hashable]:
-        """Findings that have one of these in common are one fault, seen from saves that were made at different times."""
+        """Findings that share one of these are one fault, seen from saves that were made at different times."""
         return [
             self.key,
             *((self.code, write.place) for write in self.writes if self.confidence == "observed" and not self.origins),

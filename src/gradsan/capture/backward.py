@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradsan.capture import graph, session, stacks
+from gradsan.capture import graph, ledgers, session, stacks
 from gradsan.capture.internals import C, watch_writes, watching_writes
 from gradsan.capture.patching import Patches
 from gradsan.findings import Finding
@@ -110,6 +110,7 @@ def _run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs:
             found = []
         watcher.take(found)
     if not nested:
+        ledgers.file_saves()  # cheap now that this graph's saves are gone
         if (args[1] if len(args) > 1 else kwargs.get("keep_graph")) and roots:
             root = next(graph.nodes_below(roots[:1]), None)
             next_node = C._autograd._get_sequence_nr()

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from sys import _getframe
 from typing import Any
-from weakref import ref
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -44,7 +43,8 @@ def run(call: Callable[[], Any], gradients: Sequence[tuple[Tensor, int]], edited
         shared = [gradient for gradient, usual in gradients if _is_held_elsewhere(gradient, usual)]
     stack = stacks.stack_of(_getframe())
     guards = [Save.of(gradient, stack, Holder.ENGINE) for gradient in shared]
-    ledgers.unfiled.extend(map(ref, guards))
+    for guard in guards:
+        ledgers.defer(guard, memory.storages(guard.tensor))
     with watching():
         result = call()
     for guard in guards:

@@ -109,7 +109,7 @@ def _fault(save: Save, live: Tensor, writes: list[tuple[Write, int]], tripped: b
         holder=save.holder,
         node=node.name() if node is not None else "",
         field=probe.field_of(save) if by_node else save.name,
-        requires_grad=live.requires_grad or save.source not in (0, id(live)),
+        requires_grad=live.requires_grad or save.source != id(live),
         versions=(save.version, live._version if tripped else save.version),
         silent=not tripped,
         change=change,

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from sys import _getframe
 from types import FrameType
 from typing import Any
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from gradsan.capture import memory, refusals, saves, unhooked, writes
 from gradsan.capture.internals import KEY, KEY_NAME, C, watch_writes
-from gradsan.capture.ledgers import Save
+from gradsan.capture.ledgers import ATTRIBUTE, Save, may_be_unfiled
+from gradsan.capture.memory import PLAIN
 from gradsan.capture.operators import Operator, decomposes, handle_of, operator_of
 from gradsan.capture.patching import Patches, hide_own_frames, untraced
 from gradsan.diagnose.events import Channel
@@ -20,6 +21,7 @@ from gradsan.diagnose.events import Channel
 _BELOW = C._dispatch_keyset_full_after(KEY)
 _IN_PLACE_KEY = C.DispatchKey.ADInplaceOrView
 _NUMBERS = frozenset({int, float, bool, complex, torch.SymInt, torch.SymFloat, torch.SymBool})
+_ELEMENTARY = ("copy_", "fill_", "zero_", "resize_", "as_strided_")  # what ops call most
 _excluded = C._dispatch_tls_is_dispatch_key_excluded
 
 _kernels: dict[str, Callable[..., Any] | None] = {}  # by operator; making them takes longer than registering them
@@ -65,27 +67,52 @@ def _unregister_all() -> None:
 def _kernel(operator: Operator, handle: Any) -> Callable[..., Any]:
     redispatch = handle.redispatch_boxed
     tensors = operator.tensors
+    calls_others = operator.name not in _ELEMENTARY
+    writes_only_self = [position for position, _ in operator.written] == [
+        0
+    ] and operator.channel is not Channel.OUT_ARGUMENT
 
     def with_numbers(*args: Any, **kwargs: Any) -> Any:
-        return _accepting_numbers(lambda: redispatch(*args, **kwargs))
+        return _accepting_numbers(partial(redispatch, *args, **kwargs))
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = redispatch
         for position in tensors:
             if position < len(args) and type(args[position]) in _NUMBERS:
                 call = with_numbers
-        watch_writes(False)  # what this op calls is part of the same write
+        inside_op = _excluded(_IN_PLACE_KEY)  # another op is filling its own result
+        if pauses := calls_others or not inside_op:
+            watch_writes(False)  # what this op calls is part of the same write
         try:
-            if _excluded(_IN_PLACE_KEY):  # inside another op, which is filling its own result
+            if inside_op or (writes_only_self and _is_harmless(args)):
                 return call(keys & _BELOW, *args, **kwargs)
             return _watched(operator, call, keys & _BELOW, args, kwargs)
         except BaseException as error:
+            if isinstance(error, RuntimeError) and (targets := operator.targets(args, kwargs)):
+                frame = _getframe().f_back or _getframe()
+                refusals.report(error, targets[0], partial(writes.describe, targets[0], None, operator, frame), frame)
             hide_own_frames(error)
             raise
         finally:
-            watch_writes(True)
+            if pauses:
+                watch_writes(True)
 
     return untraced(kernel)
+
+
+def _is_harmless(args: tuple[Any, ...]) -> bool:
+    """The common case, decided quickly: nothing has saved the first argument, and this op can't either."""
+    target = args[0]
+    if type(target) not in PLAIN or unhooked.recent_writes is not None:
+        return False
+    try:
+        storage = target.untyped_storage()
+        for other in args[1:]:
+            if isinstance(other, Tensor) and (type(other) not in PLAIN or other.untyped_storage() is storage):
+                return False
+    except RuntimeError:
+        return False
+    return not (hasattr(storage, ATTRIBUTE) or may_be_unfiled(storage))
 
 
 def _watched(operator: Operator, call: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -94,19 +121,15 @@ def _watched(operator: Operator, call: Any, keys: Any, args: tuple[Any, ...], kw
     targets = operator.targets(args, kwargs)
     hits: list[writes.Hit] = []
     for target in targets:
-        hits += writes.before_write(target, operator.name, operator.channel, frame)
+        hits += writes.before_write(target, operator, frame)
     observer = None
     if operator.channel is Channel.OP and len(args) > 1 and targets and torch.is_grad_enabled():
         saves.observers.append(observer := _saves_inside(operator, targets, frame, hits))
     try:
         result = call(keys, *args, **kwargs)
-    except RuntimeError as error:
+    except Exception:
         for hit in hits:
             hit.failed()
-        if targets:
-            refusals.report(
-                error, targets[0], lambda: writes.describe(targets[0], None, *_what(operator), frame), frame
-            )
         raise
     finally:
         if observer:
@@ -114,12 +137,8 @@ def _watched(operator: Operator, call: Any, keys: Any, args: tuple[Any, ...], kw
     for hit in hits:
         hit.landed()
     if unhooked.recent_writes is not None:
-        unhooked.remember(targets, *_what(operator), frame)
+        unhooked.remember(targets, operator, frame)
     return result
-
-
-def _what(operator: Operator) -> tuple[str, Channel]:
-    return operator.name, operator.channel
 
 
 def _saves_inside(
@@ -136,7 +155,7 @@ def _saves_inside(
             if any(storage is other for storage in memory.storages(target) for other in saved):
                 while hits:  # the write is counted once
                     hits.pop().failed()
-                hits.extend(writes.before_write(target, *_what(operator), frame))
+                hits.extend(writes.before_write(target, operator, frame))
 
     return observe
 

@@ -49,10 +49,13 @@ class History:
 class Save:
     """A tensor that backward may need. Autograd holds it exactly as long as that is so."""
 
+    # Every save has these four, and slots make them quicker to set. The rest are set on few.
+    __slots__ = ("__dict__", "__weakref__", "source", "stack", "tensor", "version")
+
     tensor: Tensor  # shares the saved tensor's memory and version
     version: int
     stack: Stack
-    source = 0  # the id of the saved tensor, where `tensor` is an alias
+    source: int  # the id of the saved tensor
     suspect = False  # takes the slow path at unpack
     holder = Holder.NODE
     name = ""  # the variable or attribute that holds it, where no node does
@@ -67,10 +70,12 @@ class Save:
     @classmethod
     def of(cls, tensor: Tensor, stack: Stack, holder: Holder = Holder.NODE, name: str = "") -> Self:
         """The general form of what `saves.pack` does inline."""
+        if type(tensor) not in memory.PLAIN and C._is_torch_function_enabled():
+            with C.DisableTorchFunction():
+                return cls.of(tensor, stack, holder, name)
         save = cls()
-        with C.DisableTorchFunction():
-            save.tensor = tensor if tensor.is_leaf else alias_of(tensor)
-            save.version = -1 if tensor.is_inference() else save.tensor._version
+        save.tensor = tensor if tensor.is_leaf else alias_of(tensor)
+        save.version = -1 if tensor.is_inference() else save.tensor._version
         save.stack, save.source, save.holder, save.name, save.suspect = stack, id(tensor), holder, name, True
         return save
 
@@ -162,8 +167,11 @@ def _alive(saves: list[ref[Save]]) -> list[Save]:
 
 ATTRIBUTE = "_gradsan_ledger"
 
-# Saves wait here until a write needs the ledgers. Most are gone by then, and never cost an entry.
+# Saves wait here until one of their storages is written. Most are gone by then, and never cost a ledger.
 unfiled: list[ref[Save]] = []
+unfiled_storages: set[int] = set()  # by address; one that has gone only causes a needless filing
+_use_count = C._storage_Use_Count
+_UNSHARED = 2  # one tensor, and the storage's Python object
 lock = threading.RLock()
 
 
@@ -175,8 +183,15 @@ def ledger_of(storage: UntypedStorage) -> Ledger:
     return ledger
 
 
+def defer(save: Save, storages: list[UntypedStorage]) -> None:
+    unfiled.append(ref(save))
+    for storage in storages:
+        unfiled_storages.add(storage._cdata)
+
+
 def file_saves() -> None:
     with lock:
+        unfiled_storages.clear()  # first, so that a save which another thread adds meanwhile keeps its entry
         count = len(unfiled)
         for known in unfiled[:count]:
             if (save := known()) is not None:
@@ -185,12 +200,18 @@ def file_saves() -> None:
         del unfiled[:count]
 
 
+def may_be_unfiled(storage: UntypedStorage) -> bool:
+    """A save that `pack` did not list holds an alias, and so a reference to the storage."""
+    address = storage._cdata
+    return address in unfiled_storages or _use_count(address) > _UNSHARED
+
+
 def at_stake(tensor: Tensor) -> list[tuple[UntypedStorage, Ledger]]:
     """The tensor's storages to which a write has to be recorded."""
-    if unfiled:
-        file_saves()
-    return [
-        (storage, ledger)
-        for storage in memory.storages(tensor)
-        if (ledger := getattr(storage, ATTRIBUTE, None)) is not None and ledger.matters()
-    ]
+    stakes = []
+    for storage in memory.storages(tensor):
+        if unfiled and may_be_unfiled(storage):
+            file_saves()
+        if (ledger := getattr(storage, ATTRIBUTE, None)) is not None and ledger.matters():
+            stakes.append((storage, ledger))
+    return stakes

@@ -26,7 +26,6 @@ _FIRST_ALLOWANCE = 100_000
 _SUSPECT_ALLOWANCE = 20_000_000
 _BLOCK = 2048
 _SAMPLED_FROM = 1 << 15  # bytes, unless the region is under suspicion
-_FIRST_BACKWARDS = 2
 
 
 @dataclass
@@ -90,8 +89,8 @@ def extend() -> None:
     _Allowance.left, _Allowance.suspects_only = _SUSPECT_ALLOWANCE, True
 
 
-def after_backward(count: int) -> None:
-    if count >= _FIRST_BACKWARDS and not _Allowance.suspects_only:
+def narrow() -> None:
+    if not _Allowance.suspects_only:
         _Allowance.suspects_only = True
         _stop()
 

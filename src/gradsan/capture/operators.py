@@ -32,8 +32,8 @@ _FILLED_AFTER_SAVING = "noise"  # RReLU saves it first, and then draws it
 class Operator:
     name: str
     channel: Channel
-    written: tuple[tuple[int, str], ...]  # position and name
-    tensors: tuple[int, ...]  # where else a tensor goes, which the dispatcher may have wrapped around a number
+    written: tuple[tuple[int, str], ...] = ()  # position and name
+    tensors: tuple[int, ...] = ()  # where else a tensor goes, which the dispatcher may have wrapped around a number
     only_if: int | None = None  # the position of a flag without which nothing is written
 
     def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

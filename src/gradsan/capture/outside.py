@@ -14,8 +14,11 @@ from gradsan.capture.quiet import quiet
 
 # Weights loaded from a file look just like NumPy's memory, and copying them at every save would double a model.
 _LARGEST_PARAMETER = 1 << 16
+_CAREFUL_BACKWARDS = 2
 
 dlpack_exports: set[ref[Ledger]] = set()  # unlike sharing with NumPy, these leave the storage `resizable()`
+# Holds False for the first steps, and True once memory is known to be shared. While empty, op results go unasked.
+sharing: set[bool] = {False}
 _suspects: dict[Hashable, bool] = {}  # by saving line: whether the writing line is still sought
 
 
@@ -41,6 +44,7 @@ def note_export(tensor: Tensor, array: Any = None, *, was_own: bool = False) -> 
         if storage.device.type != "cpu":
             session.blind_spot("writes by other libraries to device memory shared through DLPack were not checked")
             return
+        sharing.add(True)
         ledger = ledgers.ledger_of(storage)
         if array is None:
             dlpack_exports.add(ref(ledger, dlpack_exports.discard))
@@ -61,12 +65,21 @@ def note_fault(stack: stacks.Stack, *, located: bool) -> None:
         line_watch.extend()
 
 
+def after_backward(count: int) -> None:
+    if count == _CAREFUL_BACKWARDS:
+        sharing.discard(False)
+        line_watch.narrow()
+
+
 def reset() -> None:
     _suspects.clear()
+    sharing.clear()
+    sharing.add(False)
     line_watch.reset()
 
 
 def _protect(saves: list[Save], storage: UntypedStorage, ledger: Ledger) -> None:
+    sharing.add(True)
     with ledgers.lock, quiet():
         writes.preserve(saves, storage)
         ledger.follow(saves)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from sys import _getframe
+from typing import TypeVar
 from weakref import ref
 
 import torch
@@ -10,11 +11,13 @@ from torch import Tensor
 
 from gradsan.capture import memory, outside, verdict
 from gradsan.capture.internals import C
-from gradsan.capture.ledgers import Save, file_saves, unfiled
+from gradsan.capture.ledgers import Save, defer, file_saves, unfiled, unfiled_storages
 from gradsan.capture.memory import PLAIN
 from gradsan.capture.patching import hide_own_frames, untraced
 from gradsan.capture.quiet import alias_of
 from gradsan.capture.stacks import Callers, callers_of, stack_of
+
+S = TypeVar("S", bound=Save)
 
 # Each is told of every new save while it is listed, which is briefly or never.
 observers: list[Callable[[Save], None]] = []
@@ -22,7 +25,8 @@ observers: list[Callable[[Save], None]] = []
 _FILE_AT = 8192
 _FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _dispatch_modes = C._len_torch_dispatch_stack
-_dlpack_exports = outside.dlpack_exports
+_defer, _note_storage = unfiled.append, unfiled_storages.add
+_dlpack_exports, _sharing = outside.dlpack_exports, outside.sharing
 
 
 class _Unpacked(threading.local):
@@ -47,28 +51,33 @@ def pack(tensor: Tensor) -> Save:
             save.tensor = tensor  # `ctx.saved_tensors` returns the very object
         return enrol(save, tensor)
     save = Save()
-    if tensor.is_leaf:
-        save.tensor = tensor
-    else:  # keeping an output itself would keep its own node alive for good
-        save.tensor = alias_of(tensor) if _dispatch_modes() else tensor.detach()
-        save.source = id(tensor)
-    save.version = tensor._version
+    save.version, save.source = tensor._version, id(tensor)
     callers = frame.f_trace
     save.stack = code, frame.f_lasti, callers if type(callers) is Callers else callers_of(frame)
+    if not tensor.is_leaf:  # keeping an output itself would keep its own node alive for good
+        save.tensor = alias_of(tensor) if _dispatch_modes() else tensor.detach()
+        if not (observers or _sharing or tensor._is_view() or len(unfiled) > _FILE_AT):
+            _defer(ref(save))
+            return save
+    else:
+        save.tensor = tensor
     try:
-        if observers or _dlpack_exports or len(unfiled) > _FILE_AT or not tensor.untyped_storage().resizable():
-            return enrol(save, tensor)
-    except RuntimeError:  # it has no storage of its own
+        storage = tensor.untyped_storage()
+    except RuntimeError:  # it has none of its own
         return enrol(save, tensor)
-    unfiled.append(ref(save))
+    if observers or _dlpack_exports or len(unfiled) > _FILE_AT or not storage.resizable():
+        return enrol(save, tensor)
+    _defer(ref(save))
+    _note_storage(storage._cdata)
     return save
 
 
-def enrol(save: Save, tensor: Tensor) -> Save:
-    unfiled.append(ref(save))
+def enrol(save: S, tensor: Tensor) -> S:
+    storages = memory.storages(tensor)
+    defer(save, storages)
     if len(unfiled) > _FILE_AT:
         file_saves()
-    for storage in memory.storages(save.tensor):
+    for storage in storages:
         if _dlpack_exports or not storage.resizable():
             outside.guard(save, tensor, storage)
     for observer in tuple(observers):

@@ -8,6 +8,8 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
+from torch.nn import Module
+
 from gradsan.findings import Frame
 from gradsan.source import files
 from gradsan.source.owners import Owner, owner
@@ -17,6 +19,8 @@ Stack = tuple[CodeType, int, Any]
 
 # Part of the function that holds it, as Python 3.12 and later show it.
 _COMPREHENSION = re.compile(r"(\.<locals>)?\.?<(listcomp|dictcomp|setcomp|genexpr)>")
+MODULE_CALL = Module._call_impl.__code__
+_WRAPPED_MODULE_CALL = Module._wrapped_call_impl.__code__
 _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 
 
@@ -38,22 +42,26 @@ def stack_of(frame: FrameType) -> Stack:
 
 
 def callers_of(frame: FrameType) -> Callers:
-    unknown = [frame]
-    callers: Any = Callers()
-    while (above := frame.f_back) is not None:
-        frame = above
-        if type(frame.f_trace) is Callers:
-            callers = Callers((frame.f_code, frame.f_lasti, frame.f_trace))
-            break
-        unknown.append(frame)
+    """Leaves out the two frames by which PyTorch calls a module's `forward`."""
+    unknown: Any = None  # the frames passed on the way up, as a linked list
     while True:
-        frame = unknown.pop()
-        code = frame.f_code
-        if frame.f_trace is None and not code.co_flags & _RESUMABLE:
+        above = frame.f_back
+        while above is not None and ((code := above.f_code) is MODULE_CALL or code is _WRAPPED_MODULE_CALL):
+            above = above.f_back
+        if above is None:
+            callers = Callers()
+            break
+        if type(known := above.f_trace) is Callers:
+            callers = Callers((code, above.f_lasti, known))
+            break
+        unknown, frame = (frame, unknown), above
+    while True:
+        if frame.f_trace is None and not frame.f_code.co_flags & _RESUMABLE:
             frame.f_trace = callers
-        if not unknown:
-            return callers  # type: ignore[no-any-return]
-        callers = Callers((code, frame.f_lasti, callers))
+        if unknown is None:
+            return callers
+        callers = Callers((frame.f_code, frame.f_lasti, callers))
+        frame, unknown = unknown
 
 
 def graft(frame: FrameType, callers: Stack) -> None:

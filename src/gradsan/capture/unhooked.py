@@ -14,9 +14,10 @@ from torch import Tensor
 from gradsan.capture import backward, faults, memory, stacks, writes
 from gradsan.capture.ledgers import Write
 from gradsan.capture.naming import Names
+from gradsan.capture.operators import Operator
 from gradsan.capture.patching import Patches
 from gradsan.capture.quiet import quiet
-from gradsan.diagnose.events import Channel, Fault
+from gradsan.diagnose.events import Fault
 from gradsan.errors import PYTORCH_SENTENCE, InplaceError
 from gradsan.findings import TensorInfo
 
@@ -44,13 +45,13 @@ def keep_writes(keep: bool) -> None:
     recent_writes = deque(maxlen=1024) if keep else None
 
 
-def remember(targets: list[Tensor], op: str, channel: Channel, frame: FrameType) -> None:
+def remember(targets: list[Tensor], operator: Operator, frame: FrameType) -> None:
     recent = recent_writes
     with quiet():
         for target in targets if recent is not None else ():
             whole = target if target._base is None else target._base
             where = tuple(storage._cdata for storage in memory.storages(target))
-            write = writes.describe(None, None, op, channel, frame)
+            write = writes.describe(None, None, operator, frame)
             write.bumps_version = True
             recent.append(Recent(write, where, writes.version_of(target), whole.numel()))  # type: ignore[union-attr]
 

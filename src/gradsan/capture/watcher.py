@@ -9,7 +9,7 @@ from typing import Self
 import torch
 
 from gradsan import config as settings
-from gradsan.capture import installation, kernels, line_watch, selftest, session, snapshots, stacks
+from gradsan.capture import installation, kernels, line_watch, outside, selftest, session, snapshots, stacks
 from gradsan.capture.backward import Found
 from gradsan.capture.refusals import rendered
 from gradsan.codes import Code
@@ -95,7 +95,7 @@ class Watcher:
 
     def after(self, found: list[Found]) -> None:
         """Called when a backward has finished. Raises unless the program is to go on."""
-        line_watch.after_backward(self.backwards)
+        outside.after_backward(self.backwards)
         if self.backwards & (self.backwards - 1) == 0:  # extensions register their operators unannounced
             kernels.register_new_operators()
         if any(each.why_no_copy for each in found):

@@ -11,11 +11,11 @@ from torch import Tensor, UntypedStorage
 
 from gradsan.capture import ledgers, memory, refusals, session, stacks
 from gradsan.capture.ledgers import History, Ledger, Save, Write
+from gradsan.capture.operators import Operator
 from gradsan.capture.quiet import quiet
 from gradsan.capture.snapshots import Snapshot
 from gradsan.diagnose.events import Channel, Holder
 
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _OPTIMIZER_STEP = "Optimizer.profile_hook_step.<locals>.wrapper"
 _clock = itertools.count(1)
 
@@ -39,7 +39,7 @@ class Hit:
         self._write.count -= 1
 
 
-def before_write(target: Tensor, op: str, channel: Channel, frame: FrameType, *, too_late: bool = False) -> list[Hit]:
+def before_write(target: Tensor, operator: Operator, frame: FrameType, *, too_late: bool = False) -> list[Hit]:
     """Call before `target` is written, or, with `too_late`, when it may have been already."""
     stakes = ledgers.at_stake(target)
     if not stakes:
@@ -48,7 +48,7 @@ def before_write(target: Tensor, op: str, channel: Channel, frame: FrameType, *,
     with ledgers.lock, quiet():
         for storage, ledger in stakes:
             if ledger.frozen:
-                refusals.refuse_if_frozen(ledger, target, describe(target, storage, op, channel, frame), frame)
+                refusals.refuse_if_frozen(ledger, target, describe(target, storage, operator, frame), frame)
             saves = []
             for save in ledger.take_unwritten():
                 if save.expects(frame):
@@ -58,7 +58,7 @@ def before_write(target: Tensor, op: str, channel: Channel, frame: FrameType, *,
             if saves or ledger.history():
                 if not too_late:
                     preserve(saves, storage)
-                write = count(ledger.follow(saves), describe(target, storage, op, channel, frame))
+                write = count(ledger.follow(saves), describe(target, storage, operator, frame))
                 hits.append(Hit(write, ledger, saves))
     if watcher := session.watcher():
         watcher.before_write(frame)
@@ -84,26 +84,30 @@ def count(history: History, occurrence: Write) -> Write:
     return write
 
 
-def describe(
-    target: Tensor | None, storage: UntypedStorage | None, op: str, channel: Channel, frame: FrameType
-) -> Write:
+def describe(target: Tensor | None, storage: UntypedStorage | None, operator: Operator, frame: FrameType) -> Write:
     """Use under `quiet`."""
     stack = stacks.stack_of(frame)
     modules: list[ref[Any]] = []
     optimizer = ""
     for running in stacks.live_frames(frame):
-        if running.f_code is _MODULE_CALL:
+        if running.f_code is stacks.MODULE_CALL:
             modules.append(ref(running.f_locals["self"]))
         elif running.f_code.co_name == "wrapper" and running.f_code.co_qualname == _OPTIMIZER_STEP:
             optimizer = optimizer or type(running.f_locals["self"]).__name__
     # Two modules of one Sequential have the same stack.
-    key = stacks.identity(stack), op, id(modules[0]()) if modules else 0
+    key = stacks.identity(stack), operator.name, id(modules[0]()) if modules else 0
     write = Write(
-        key, stack, op, channel, (0, 0 if storage is None else storage.nbytes()), modules=modules, optimizer=optimizer
+        key,
+        stack,
+        operator.name,
+        operator.channel,
+        (0, 0 if storage is None else storage.nbytes()),
+        modules=modules,
+        optimizer=optimizer,
     )
     if target is not None:
         write.detached = not target.requires_grad
-        if memory.is_dense(target) and channel is not Channel.RESHAPE:
+        if memory.is_dense(target) and operator.channel is not Channel.RESHAPE:
             write.extent = memory.Window.of(target).extent
     return write
 

@@ -1,6 +1,5 @@
 """Which code a fault gets: the most particular cause that fits."""
 
-
 from gradsan.codes import Code
 from gradsan.diagnose import origins, syntax
 from gradsan.diagnose.events import Channel, Fault, Holder, WriteEvent

@@ -8,9 +8,12 @@ from torch import Tensor
 
 from gradsan.capture import writes
 from gradsan.capture.internals import watching_writes
+from gradsan.capture.operators import Operator
 from gradsan.capture.patching import Patches
 from gradsan.diagnose.events import Channel
 from gradsan.source.owners import Owner, owner
+
+_DECLARED = Operator("", Channel.DECLARED)
 
 
 def install(patches: Patches) -> None:
@@ -24,9 +27,7 @@ def _increment_version(original: Callable[..., None], tensor: Tensor | Iterable[
     caller = _getframe(2)
     # PyTorch declares a write before it happens. Others may do so afterwards, when a copy would hold the new values.
     late = owner(caller.f_code.co_filename) is not Owner.TORCH
-    hits = [
-        hit for target in targets for hit in writes.before_write(target, "", Channel.DECLARED, caller, too_late=late)
-    ]
+    hits = [hit for target in targets for hit in writes.before_write(target, _DECLARED, caller, too_late=late)]
     original(tensor if isinstance(tensor, Tensor) else targets)
     for hit in hits:
         hit.landed()

@@ -9,11 +9,13 @@ from torch import Tensor
 from gradsan.capture import ledgers, memory, refusals, session, writes
 from gradsan.capture.internals import C
 from gradsan.capture.ledgers import History, Save
+from gradsan.capture.operators import Operator
 from gradsan.capture.patching import Patches, transparent
 from gradsan.capture.quiet import quiet
 from gradsan.diagnose.events import Channel, Holder
 
 _DATA = vars(C.TensorBase)["data"]
+_REBIND = Operator("data", Channel.REBIND)
 
 
 def install(patches: Patches) -> None:
@@ -41,7 +43,7 @@ def _set_data(tensor: Tensor, other: Tensor) -> None:
 
 
 def _before(tensor: Tensor, saves: list[Save], frame: FrameType) -> None:
-    write = writes.describe(tensor, None, "data", Channel.REBIND, frame)
+    write = writes.describe(tensor, None, _REBIND, frame)
     for storage, ledger in ledgers.at_stake(tensor):
         refusals.refuse_if_frozen(ledger, tensor, write, frame)
         writes.preserve(saves, storage)
