@@ -125,7 +125,8 @@ def observe_sample(forms, name, call, args, kwargs, params, weights=(), writes=F
     if not writes and args and isinstance(args[0], torch.Tensor) and forms[form].returns.keys() & {"view", "same"}:
         with suppress(Exception):  # `view` refuses where `reshape` copies
             strided = args[0].mT.contiguous().mT
-            forms[form].copies_strided |= kind_of(call(strided, *args[1:], **kwargs), strided) == "new"
+            result = call(strided, *args[1:], **kwargs)
+            forms[form].copies_strided |= kind_of(result, strided) == "new" and result.numel() > 0
 
 
 def parameters_of(function):

@@ -48,6 +48,10 @@ def find(name: str, one_tensor: bool = False) -> Op | None:
     return find(f"F.{name}", one_tensor) if "." not in name and name not in _METHODS_UNLIKE_F else None
 
 
+def takes_two_tensors(name: str) -> bool:
+    return _ALIASES.get(name, name) in _ROWS
+
+
 def canonical(node: str) -> str:
     """One spelling for an op and its node in any release: `masked_fill_`, `MaskedFillBackward0` and `MaskedFill`."""
     bare = re.sub(r"(Backwards?)?\d*$", "", re.split(r"::|\.", node)[-1])
@@ -60,6 +64,13 @@ def making(node: str) -> tuple[Op, ...]:
     names = (name.removesuffix("/1") for name, row in _ROWS.items() if not name.startswith("nn.") and "nodes" in row)
     named = dict.fromkeys(name for name in names if canonical(name) == node)
     return tuple(op for name in named if (op := find(name, one_tensor=True)))
+
+
+def is_in_place_node(node: str) -> bool:
+    """Whether only an op's in-place form has this node, as with `LeakyReluBackward1` and its newer name `LeakyRelu1`."""
+    variant = node[-1] if node[-1:].isdecimal() else "0"
+    makers = [op for op in making(canonical(node)) if any(name.endswith(variant) for name in op.nodes)]
+    return bool(makers) and variant != "0" and all(op.name.endswith("_") for op in makers)
 
 
 def _returning(*kinds: str) -> frozenset[str]:

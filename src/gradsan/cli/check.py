@@ -1,0 +1,44 @@
+"""`gradsan check`."""
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from gradsan import config
+from gradsan.cli import MISUSE
+from gradsan.cli.options import output_options, write_report
+from gradsan.errors import GradsanError
+from gradsan.findings import Report
+from gradsan.render.text import counted
+from gradsan.source.flow.project import python_files
+from gradsan.source.flow.survey import survey
+
+
+@click.command("check")
+@output_options
+@click.argument("paths", nargs=-1, type=click.Path(exists=True, readable=False))
+def command(paths: tuple[str, ...], output_format: str, output_file: Path | None) -> None:
+    """Report the faults that the source alone makes nearly certain.
+
+    PATHS are Python files and folders, by default the current one. Nothing is imported or run.
+    """
+    paths = paths or (os.curdir,)
+    settings = config.load()
+    sources = python_files(paths)
+    if not sources:
+        raise GradsanError(f"there is no Python file in {', '.join(paths)}")
+    sources = [file for file in sources if not settings.ignores_path(file)]
+    result = survey(sources, [*(path for path in paths if os.path.isdir(path)), os.curdir])
+    findings = [finding for finding in result.findings() if not settings.ignores(finding)]
+    if findings:
+        from gradsan.fix.propose import suggest
+
+        suggest(findings)
+    checked = f"{counted(len(sources) - len(result.unread), 'file')} ({counted(result.lines, 'line')})"
+    summary = f"{counted(len(findings), 'fault')} in {checked}"
+    if not findings:
+        summary = f"no sure fault in {checked}; `gradsan run` also finds those that depend on values"
+    write_report(Report(findings, summary, result.unread), output_format, output_file)
+    sys.exit(1 if findings else MISUSE if result.unread else 0)

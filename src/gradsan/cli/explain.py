@@ -1,0 +1,48 @@
+"""`gradsan explain`."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import click
+
+from gradsan import config
+from gradsan.cli.options import output_options, write_report
+from gradsan.codes import Code
+from gradsan.diagnose import catalogue
+from gradsan.errors import GradsanError
+from gradsan.source.suppressions import did_you_mean
+
+
+@click.command("explain")
+@click.option(
+    "--source",
+    type=click.Path(exists=True, file_okay=False),
+    metavar="DIR",
+    help="The project that wrote the log, to look for the write in.",
+)
+@output_options
+@click.argument("log", metavar="LOG | - | CODE")
+def command(log: str, source: str | None, output_format: str, output_file: Path | None) -> None:
+    """Explain the in-place errors in a log or a pasted thread.
+
+    With `-`, read standard input. With a code such as `stale-graph`, print what it means. Nothing is imported or run.
+    """
+    if log in list(Code) and not os.path.isfile(log):
+        text = catalogue.markdown(Code(log))
+        output_file.write_text(text, encoding="utf-8") if output_file else click.echo(text, nl=False)
+        return
+    if output_file and os.path.exists(log) and output_file.exists() and output_file.samefile(log):
+        raise GradsanError(f"will not write the report over the log: {log}")
+    from gradsan.logs.explain import explain
+
+    settings = config.load(source or os.curdir)
+    try:
+        with click.open_file(log, "rb") as stream:
+            report = explain(stream, "<stdin>" if log == "-" else log, source, settings)
+    except OSError as error:
+        hint = did_you_mean(log, list(Code)) if re.fullmatch(r"[a-z_-]+", log) else ""
+        raise GradsanError(f"cannot read {log}: {error.strerror}{hint}") from None
+    write_report(report, output_format, output_file)
+    sys.exit(1 if report.findings else 0)

@@ -1,0 +1,69 @@
+"""Finds the files and lines of another machine's log in a local copy of the project."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from gradsan.findings import Frame
+from gradsan.source import files
+from gradsan.source.flow.project import python_files
+from gradsan.source.owners import Owner, owner, package
+
+
+class Checkout:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.files = python_files([folder])
+        self.changed: set[str] = set()  # files that do not hold a line that the log quotes from them
+        self._by_name: dict[str, list[str]] = {}
+        for file in self.files:
+            self._by_name.setdefault(os.path.basename(file).lower(), []).append(file)
+
+    def mapped(self, frames: Sequence[Frame]) -> list[Frame]:
+        return [self._local(frame) or frame for frame in frames]
+
+    def nearest_first(self, logged: Sequence[str]) -> list[str]:
+        """The other files, starting with those beside the logged ones, and ending with tests."""
+
+        def distance(file: str) -> tuple[bool, int]:
+            return "test" in file, -max((_shared(_parts(file), _parts(other)) for other in logged), default=0)
+
+        return sorted((file for file in self.files if file not in logged and os.path.isfile(file)), key=distance)
+
+    def _local(self, frame: Frame) -> Frame | None:
+        parts = _parts(frame.file)
+        if not parts or owner(frame.file) not in (Owner.PROJECT, Owner.LIBRARY):
+            return None
+        # The project may have been installed; then its whole path inside the package must agree.
+        installed = package(frame.file).lower()
+        needed = parts[::-1].index(installed) + 1 if installed in parts else 1
+        shared = {
+            file: _shared(parts[::-1], _parts(os.path.abspath(file))[::-1]) for file in self._by_name.get(parts[-1], ())
+        }
+        candidates = sorted((file for file in shared if shared[file] >= needed), key=lambda f: (-shared[f], len(f)))
+        for file in candidates:
+            if line := _line_in(file, frame):
+                return replace(frame, file=file, line=line)
+        self.changed.update(candidates[:1])
+        return None
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in re.split(r"[\\/]", path.lower()) if part not in ("", ".")]
+
+
+def _shared(first: Sequence[str], second: Sequence[str]) -> int:
+    """The number of leading parts in common."""
+    return len(list(takewhile(bool, map(str.__eq__, first, second))))
+
+
+def _line_in(file: str, frame: Frame) -> int:
+    """The line's number now, which differs if the file has been edited above it. 0 if it is gone."""
+    lines = files.lines(file)
+    if not frame.text:
+        return frame.line if frame.line <= len(lines) else 0
+    quoted = "".join(frame.text.split())
+    same = (number for number, line in enumerate(lines, 1) if "".join(line.split()).startswith(quoted))
+    return min(same, key=lambda number: abs(number - frame.line), default=0)

@@ -1,0 +1,159 @@
+"""Puts each error of a log together with its tracebacks, and merges ranks, repeats and quotations."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from gradsan.findings import Frame
+from gradsan.logs.frames import frames
+from gradsan.logs.lines import Line, attributed
+from gradsan.logs.messages import Found, Message, messages
+from gradsan.source.flow.ops import canonical
+from gradsan.source.sites import site_of
+
+_MOST_COMPARED = 64  # faults that a quotation is held against
+_MARKERS = re.compile(
+    r"(?:Errordetectedin(?P<node>[\w:<>]{1,80})\.)?(?P<forward>Tracebackofforwardcallthatcausedtheerror)"
+    r"|Errordetectedin(?P<untraced>[\w:<>]{1,80})\.Noforwardpassinformation"
+    r"|(?P<induced>Tracebackofforwardcallthatinduced)"
+    r"|(?P<traceback>Traceback\(mostrecentcalllast\))"
+    r"|(?P<closed>\(function_?print_stack\)|\(print_stackat|\(Triggeredinternallyat)"
+    r"|(?P<nan>returnednanvaluesinits)"
+    r"|--Process(?P<spawned>\d{1,6})terminatedwith"
+)
+
+
+@dataclass
+class Trace:
+    node: str = ""  # for anomaly mode's traceback of the forward call: the node that failed
+    frames: list[Frame] = field(default_factory=list)
+    process: str = ""
+
+
+@dataclass
+class LoggedError:
+    message: Message
+    frames: list[Frame]  # of the exception
+    forward: Trace | None = None
+    ranks: set[int] = field(default_factory=set)
+    count: int = 1
+    cut_short: bool = False
+
+
+class _Reader:
+    """Goes through one passage, keeping the open traceback of each process."""
+
+    def __init__(self) -> None:
+        self.errors: list[LoggedError] = []
+        self._open: dict[str, Trace] = {}
+        self._raised: dict[str, Trace] = {}  # tracebacks whose exception has not been read yet
+        self._warned: list[Trace] = []  # likewise, from anomaly mode
+        self._spawned: int | None = None
+
+    def marker(self, found: re.Match[str], line: Line) -> None:
+        trace = Trace(found["node"] or found["untraced"] or "", process=line.process)
+        if found["forward"] or found["untraced"]:
+            self._open[line.process] = trace
+            self._warned.append(trace)
+        elif found["induced"]:
+            self._open[line.process] = trace
+        elif found["traceback"]:
+            self._open[line.process] = self._raised[line.process] = trace
+        elif found["closed"]:
+            self._open.pop(line.process, None)
+        elif found["nan"]:
+            self._warned.clear()
+        else:
+            self._spawned = int(found["spawned"])
+
+    def frame(self, frame: Frame, line: Line) -> None:
+        if line.process not in self._open:
+            self._open[line.process] = self._raised[line.process] = Trace()
+        self._open[line.process].frames.append(frame)
+
+    def message(self, found: Found, line: Line) -> None:
+        process = line.process if line.process in self._raised else next(reversed(self._raised), "")
+        raised = self._raised.pop(process, Trace())
+        self._open.pop(process, None)
+        rank = self._spawned if line.rank is None else line.rank
+        error = LoggedError(found.message, raised.frames, cut_short=found.cut_short)
+        error.ranks.update([] if rank is None else [rank])
+        if not found.message.refusal and (found.anomaly_mode or found.cut_short or raised.frames):
+            own = [trace for trace in self._warned if trace.process == line.process] or self._warned
+            error.forward = own[-1] if own else None
+            self._warned = [trace for trace in self._warned if trace is not error.forward][-1024:]
+        self.errors.append(error)
+
+    def finish(self) -> None:
+        """A warning that came after its error, as in Colab or in a post, goes to the last error that has none."""
+        waiting = [error for error in self.errors if not error.forward and not error.message.refusal]
+        waiting.sort(key=lambda error: bool(error.frames))
+        if self._warned and waiting:
+            waiting[-1].forward = self._warned[-1]
+
+
+def errors_in(passage: Sequence[str]) -> list[LoggedError]:
+    lines = attributed(list(passage))
+    squeezed = ["".join(line.text.split()).replace("\u2502", "") for line in lines]
+    text, ends = "".join(squeezed), list(accumulate(map(len, squeezed)))
+    found = list(messages(text))
+    if not found:
+        return []
+    events: list[tuple[float, Found | Frame | re.Match[str]]] = [(item.offset, item) for item in found]
+    events += [(marker.start(), marker) for marker in _MARKERS.finditer(text)]
+    events += [(ends[index] - 0.5, frame) for index, frame in frames(lines)]
+    reader = _Reader()
+    for offset, event in sorted(events, key=lambda event: event[0]):
+        line = lines[bisect_right(ends, offset)]
+        if isinstance(event, Frame):
+            reader.frame(event, line)
+        elif isinstance(event, Found):
+            reader.message(event, line)
+        else:
+            reader.marker(event, line)
+    reader.finish()
+    return reader.errors
+
+
+def merged(errors: Iterable[LoggedError]) -> list[LoggedError]:
+    """One for each fault. Repeats differ in shapes and versions; a quotation has no traceback and may be cut."""
+    faults: dict[Hashable, LoggedError] = {}
+    for error in errors:
+        message = error.message
+        places = [
+            site and site.place for site in map(site_of, (error.frames, error.forward.frames if error.forward else []))
+        ]
+        first = faults.setdefault((message.refusal, canonical(message.node or ""), message.dtype, *places), error)
+        if first is not error:
+            first.count += bool(error.frames or error.ranks or not (first.frames or error.cut_short))
+            first.ranks |= error.ranks
+            first.cut_short &= error.cut_short
+            first.message = first.message.completed(message)
+    kept: list[LoggedError] = []
+    for error in sorted(faults.values(), key=_evidence, reverse=True):
+        fuller = next((known for known in kept[:_MOST_COMPARED] if _quotes(error, known)), None)
+        if fuller:
+            fuller.message = fuller.message.completed(error.message)
+            fuller.ranks |= error.ranks
+        else:
+            kept.append(error)
+    order = {id(error): index for index, error in enumerate(faults.values())}
+    return sorted(kept, key=lambda error: order[id(error)])
+
+
+def _evidence(error: LoggedError) -> tuple[bool, bool, bool, int]:
+    return (
+        bool(error.forward),
+        bool(error.frames),
+        not error.cut_short,
+        sum(v is not None for v in vars(error.message).values()),
+    )
+
+
+def _quotes(error: LoggedError, fuller: LoggedError) -> bool:
+    """Whether the error says nothing that the fuller one does not."""
+    places = (site_of(error.frames), site_of(fuller.frames))
+    same_place = not (places[0] and places[1]) or places[0].place == places[1].place
+    return not error.forward and same_place and error.message.agrees_with(fuller.message)

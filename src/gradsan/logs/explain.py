@@ -1,0 +1,111 @@
+"""`gradsan explain`: from a stream to a report."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import IO
+
+from gradsan.config import Config
+from gradsan.errors import GradsanError
+from gradsan.findings import Finding, Report
+from gradsan.logs import pasted, verdict
+from gradsan.logs.checkout import Checkout
+from gradsan.logs.errors import LoggedError, errors_in, merged
+from gradsan.logs.lines import cleaned
+from gradsan.logs.scan import Scan
+from gradsan.logs.suspects import Lineup, Reader
+from gradsan.render.text import counted
+from gradsan.source.owners import Owner, owner
+
+_MOST_FAULTS = 50
+_FURTHER_BYTES = 3 << 20  # of source outside the tracebacks, read while no suspect convinces
+
+
+def explain(stream: IO[bytes], name: str, source: str | None, config: Config) -> Report:
+    scan, has_code = Scan(stream), False
+    errors: list[LoggedError] = []
+    for passage in scan:
+        lines = cleaned(passage)
+        errors = merged([*errors, *errors_in(lines)])
+        has_code = scan.whole and bool(errors) and pasted.register(name, lines)
+    if not errors:
+        problem = "is a binary file, not a log" if scan.binary else "holds no in-place error of PyTorch's"
+        hint = "; unpack it if it is compressed" if scan.binary else ""
+        raise GradsanError(f"{name} {problem}{hint}")
+    warnings = [f"{counted(scan.unread, 'further repeat')} of these messages were not read"] if scan.unread else []
+    if any(error.frames or error.forward for error in errors):
+        previews = [error for error in errors if error.cut_short and not (error.frames or error.forward or error.ranks)]
+        errors = [error for error in errors if not any(error is preview for preview in previews)]
+        warnings += [f"left out {counted(len(previews), 'cut-off quotation')} of another error"] if previews else []
+    if len(errors) > _MOST_FAULTS:
+        warnings.append(f"only the first {_MOST_FAULTS} of {len(errors):,} different errors are explained")
+    checkout = Checkout(source) if source else None
+    reader = Reader([source] if source else [])
+    findings = []
+    for error in errors[:_MOST_FAULTS]:
+        lineup = _investigate(_mapped(error, checkout), reader, checkout, name if has_code else "", warnings)
+        findings.append(verdict.finding(lineup, with_source=bool(checkout)))
+    if checkout:
+        warnings += [f"{file} has changed since the log was written" for file in sorted(checkout.changed)]
+        warnings += [] if checkout.files else [f"there is no Python file in {source}"]
+    kept = [finding for finding in findings if not config.ignores(finding)]
+    if checkout and (sure := [finding for finding in kept if finding.confidence == "high"]):
+        from gradsan.fix.propose import suggest
+
+        suggest(sure)
+    return Report(kept, _summary(kept, len(findings) - len(kept), errors), list(dict.fromkeys(warnings)))
+
+
+def _mapped(error: LoggedError, checkout: Checkout | None) -> LoggedError:
+    if not checkout:
+        return error
+    forward = error.forward and replace(error.forward, frames=checkout.mapped(error.forward.frames))
+    return replace(error, frames=checkout.mapped(error.frames), forward=forward)
+
+
+def _investigate(
+    error: LoggedError, reader: Reader, checkout: Checkout | None, paste: str, warnings: list[str]
+) -> Lineup:
+    lineup = Lineup(error, paste)
+    if paste:
+        lineup.consider(reader.tapes(paste))
+    if not checkout:
+        return lineup
+    frames = [*(error.forward.frames if error.forward else ())[::-1], *error.frames[::-1]]
+    logged = [file for file in dict.fromkeys(frame.file for frame in frames) if file in checkout.files]
+    for file in logged:
+        lineup.consider(reader.tapes(file))
+    room = _FURTHER_BYTES
+    for file in checkout.nearest_first(logged):
+        if lineup.convinced:
+            break
+        if (room := room - os.path.getsize(file)) < 0:
+            warnings.append(f"only the {_FURTHER_BYTES >> 20} MiB of source nearest to the traceback's files were read")
+            break
+        lineup.consider(reader.tapes(file))
+    return lineup
+
+
+def _summary(findings: Sequence[Finding], ignored: int, errors: Sequence[LoggedError]) -> str:
+    found = counted(len(findings), "fault") + " in the log" + (f", and {ignored} ignored" if ignored else "")
+    return f"{found}; to settle {'it' if len(findings) == 1 else 'them'}: {_command(errors)}" if findings else found
+
+
+def _command(errors: Sequence[LoggedError]) -> str:
+    frames = [frame for error in errors for frame in (*error.frames, *(error.forward.frames if error.forward else ()))]
+    own = [frame for frame in frames if owner(frame.file) is Owner.PROJECT and "runpy" not in frame.file]
+    if any(_is_cell(frame.file) for frame in own):
+        return "run `%load_ext gradsan`, then the same cells"
+    script = next((frame.file for frame in own if frame.function == "<module>" and frame.file.endswith(".py")), "")
+    script = (script if "\\" in script and " " not in script else shlex.quote(script)) if script else "SCRIPT"
+    spawned = any("multiprocessing" in frame.file for frame in frames)
+    if not spawned and any(error.ranks for error in errors):
+        return f"gradsan run -- torchrun [its options] {script} [its arguments]"
+    return f"gradsan run {script} [its arguments]"
+
+
+def _is_cell(file: str) -> bool:
+    return (
+        file.startswith(("<ipython-input", "Cell In", "Input In")) or "ipykernel_" in file or "ipython-input-" in file
+    )

@@ -1,0 +1,85 @@
+"""A traceback's frames, as Python, IPython, Colab, rich and pytest print them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from gradsan.findings import Frame
+from gradsan.logs.lines import Line
+
+_QUOTE = '["\u201c\u201d]'  # forums curl them
+_PLAIN = re.compile(
+    rf"File ?{_QUOTE}(?P<file>[^\"\u201c\u201d]+){_QUOTE}, ?line ?(?P<line>\d{{1,9}}),? ?in ?(?P<function>\S+)"
+)
+_OPENS_PLAIN = re.compile(rf"File ?{_QUOTE}")
+_OTHERS = [
+    re.compile(pattern)
+    for pattern in (
+        r"\s*(?P<file>(?:Cell|Input) In ?\[\d+\]), (?:line (?P<line>\d{1,9})|in <cell line)"
+        r"(?:, in (?P<function>[\w.<>]+))?",
+        r"\s*File (?P<file>\S.*?):(?P<line>\d{1,9}), in (?P<function>[\w.<>]+)",
+        r"\s*\[(?P<file>[^\]]+)\]\(https?://[^)]*\) in (?P<function>[\w.<>]+)",
+        r"\s*(?P<file><ipython-input-[\w-]+>|\S[^:]*(?::\\[^:]*)?\.py) in (?P<function>[\w.<>]+)",
+        r"(?:\u2502 )?(?P<file>(?:\w:)?[^\s:\u2502][^:\u2502]*\.py):(?P<line>\d{1,9}):? in (?P<function>[\w.<>]+)",
+    )
+]
+_POINTED = re.compile(r"\s*(?:-*> ?|\u2502 \u2771 +)(\d{1,9}) (.*)")  # the current line, among those around it
+_CONTEXT = re.compile(r"\s*(?:\u2502|\d+(?: |$)|\(\.\.\.|$)")
+_NOT_SOURCE = re.compile(
+    r"\s*(?:[\^~]+\s*$|\w*(?:Error|Warning|Exception)\b|Traceback |\((?:function|Triggered|print_))"
+)
+_DIGITS = str.maketrans("", "", "0123456789")
+_LONGEST_FRAME = 400
+_REACH = 64  # lines from a frame to its source, when ranks interleave
+
+
+def frames(lines: Sequence[Line]) -> Iterator[tuple[int, Frame]]:
+    """Each frame, with the index of its first line."""
+    for index, line in enumerate(lines):
+        text = line.text
+        if "File" in text and _OPENS_PLAIN.search(text):
+            yield from ((index, frame) for frame in _plain(lines, index))
+        elif (" in " in text or "In[" in text) and len(text) < _LONGEST_FRAME:
+            matches = filter(None, (pattern.match(text) for pattern in _OTHERS))
+            yield from ((index, _with_context(found, _following(lines, index))) for found in islice(matches, 1))
+
+
+def _following(lines: Sequence[Line], index: int) -> Iterator[str]:
+    """The next lines of the same process."""
+    return (line.text for line in lines[index + 1 : index + _REACH] if line.process == lines[index].process)
+
+
+def _plain(lines: Sequence[Line], index: int) -> Iterator[Frame]:
+    text, last = lines[index].text, index
+    while not (found := list(_PLAIN.finditer(text))):  # wrapped, perhaps
+        last += 1
+        if last > index + 2 or last == len(lines) or _OPENS_PLAIN.search(lines[last].text):
+            return
+        text += lines[last].text
+    for frame, following in zip(found, [*found[1:], None], strict=True):
+        source = text[frame.end() : following.start() if following else None]  # where a paste lost its line breaks
+        if not source.strip() and not following:
+            source = _without_prefix(next(_following(lines, last), ""), text[: frame.start()])
+        usable = not (_NOT_SOURCE.match(source) or _OPENS_PLAIN.search(source))
+        yield Frame(frame["file"], int(frame["line"]), function=frame["function"], text=source.strip() * usable)
+
+
+def _without_prefix(text: str, prefix: str) -> str:
+    """Takes off a timestamp or a logger's name that is shaped like the one on the line above."""
+    prefix = prefix.rstrip()
+    return text[len(prefix) :] if text[: len(prefix)].translate(_DIGITS) == prefix.translate(_DIGITS) else text
+
+
+def _with_context(found: re.Match[str], following: Iterator[str]) -> Frame:
+    line, source = int(found.groupdict().get("line") or 0), ""
+    for position, text in enumerate(following):
+        if pointed := _POINTED.match(text):
+            line, source = int(pointed[1]), pointed[2].replace("\u2502", " ")
+            break
+        if not _CONTEXT.match(text):
+            source = text if position == 0 and not _NOT_SOURCE.match(text) else ""
+            break
+    function = found["function"] or ""
+    return Frame(
+        found["file"], line, function="<module>" if function in ("", "<cell") else function, text=source.strip()
+    )

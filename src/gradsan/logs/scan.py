@@ -1,0 +1,86 @@
+"""Cuts a log of any size down to the passages around its errors, by searching bytes."""
+
+import codecs
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO
+
+WHOLE = 1 << 20  # a log up to this size is one passage
+_CHUNK = 4 << 20
+_BEFORE, _AFTER = 128 << 10, 64 << 10  # what is kept around a hit: room for the tracebacks of several ranks
+_REPEATS = 128  # passages read for one message; further ones are only counted
+_PASSAGE_BYTES = 48 << 20  # read in all
+_LONGEST_MESSAGE = 240
+# Long needles are found fastest. The usual error has two, so that one of them survives a wrapped line.
+_ERRORS = (b"place operation", b"modified inplace", b"single memory location")
+_HINTS = (b"expected version", b"Traceback of forward call")
+
+
+@dataclass
+class Scan:
+    """Iterating gives the passages. Afterwards the fields say what else the stream held."""
+
+    stream: IO[bytes]
+    whole: bool = False  # the only passage is all of it
+    binary: bool = False
+    unread: int = 0  # messages that were counted and not read
+    _seen: Counter[bytes] = field(default_factory=Counter)
+    _room: int = _PASSAGE_BYTES
+
+    def __iter__(self) -> Iterator[str]:
+        chunks = self._chunks()
+        buffer = next(chunks, b"")
+        self.binary = b"\0" in buffer[:8192]
+        if len(buffer) <= WHOLE:
+            self.whole = True
+            yield _decoded(buffer)
+            return
+        searched = 0
+        spans: list[list[int]] = []
+        for chunk in (chunk for source in (chunks, [b""]) for chunk in source):
+            limit = max(searched, len(buffer) - _AFTER) if chunk else len(buffer)
+            for hit in self._hits(buffer, searched, limit):
+                if spans and hit - _BEFORE <= spans[-1][1]:
+                    self._room -= hit + _AFTER - spans[-1][1]
+                    spans[-1][1] = hit + _AFTER
+                else:
+                    self._room -= _BEFORE + _AFTER
+                    spans.append([max(0, hit - _BEFORE), hit + _AFTER])
+            # A passage that the next hit could extend waits for it, unless it has grown as large as a chunk.
+            while spans and (not chunk or spans[0][1] < limit - _BEFORE or spans[0][1] - spans[0][0] > _CHUNK):
+                start, end = spans.pop(0)
+                yield _decoded(buffer[start:end])
+            cut = max(0, min([limit - _BEFORE, *(start for start, _ in spans)]))
+            buffer, searched = buffer[cut:] + chunk, limit - cut
+            spans = [[start - cut, end - cut] for start, end in spans]
+
+    def _chunks(self) -> Iterator[bytes]:
+        chunk = self.stream.read(_CHUNK)
+        if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # what PowerShell's `>` writes
+            decoder = codecs.getincrementaldecoder("utf-16")("replace")
+            while chunk:
+                yield decoder.decode(chunk + self.stream.read(2 * _CHUNK)).encode()
+                chunk = self.stream.read(2)
+        while chunk:
+            yield chunk
+            chunk = self.stream.read(_CHUNK)
+
+    def _hits(self, buffer: bytes, start: int, end: int) -> Iterator[int]:
+        hits = []
+        for needle in (*_ERRORS, *_HINTS):
+            at = buffer.find(needle, start, end + len(needle) - 1)
+            while at >= 0:
+                hits.append((at, needle))
+                at = buffer.find(needle, at + 1, end + len(needle) - 1)
+        for at, needle in sorted(hits):
+            message = buffer[at : at + _LONGEST_MESSAGE].partition(b"\n")[0].translate(None, b"0123456789")
+            if self._room > 0 and self._seen[message] < _REPEATS:
+                self._seen[message] += 1
+                yield at
+            else:
+                self.unread += needle in _ERRORS
+
+
+def _decoded(passage: bytes) -> str:
+    return passage.decode("utf-8-sig", "replace")
