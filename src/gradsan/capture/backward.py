@@ -80,13 +80,14 @@ def outermost() -> Backward | None:
 
 def _run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     watcher = session.watcher()
-    if watcher is None or torch._guards.TracingContext.try_get():  # a compiler's dry run is no training step
+    if watcher is None:
         return engine(roots, *args, **kwargs)
     frame = _getframe(2)
     backward = Backward(frame, stacks.stack_of(frame), roots)
-    nested = C._current_graph_task_id() != -1
     line = stacks.identity(backward.stack)
-    if not nested:
+    # A reentrant checkpoint calls backward from inside backward, and a compiler calls it to trace it.
+    is_step = C._current_graph_task_id() == -1 and not torch._guards.TracingContext.try_get()
+    if is_step:
         _calls[line] += 1
         backward.step = _calls[line]
         watcher.backwards += 1
@@ -103,19 +104,22 @@ def _run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs:
     finally:
         watch_writes(was_watching)
         _running.remove(backward)
-        found = list(reversed(backward.found.values()))
-        if nested and found and (outer := current()):
-            for each in reversed(found):
-                outer.add(each)
-            found = []
+        found = [] if _passed_outward(backward) else list(reversed(backward.found.values()))
         watcher.take(found)
-    if not nested:
+    if is_step:
         ledgers.file_saves()  # cheap now that this graph's saves are gone
-        if (args[1] if len(args) > 1 else kwargs.get("keep_graph")) and roots:
+        if args[1] if len(args) > 1 else kwargs.get("keep_graph"):
             root = next(graph.nodes_below(roots[:1]), None)
             next_node = C._autograd._get_sequence_nr()
             retained[line] = Retained(backward.stack, root._sequence_nr() if root else -1, next_node)
-        watcher.after(found)
-    elif found:
+    if is_step or found:
         watcher.after(found)
     return result
+
+
+def _passed_outward(backward: Backward) -> bool:
+    outer = current() if backward.found and not backward.step else None
+    if outer:
+        for found in backward.found.values():
+            outer.add(found)
+    return outer is not None

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from sys import _getframe
 from types import FrameType
@@ -90,7 +91,10 @@ def _kernel(operator: Operator, handle: Any) -> Callable[..., Any]:
         except BaseException as error:
             if isinstance(error, RuntimeError) and (targets := operator.targets(args, kwargs)):
                 frame = _getframe().f_back or _getframe()
-                refusals.report(error, targets[0], partial(writes.describe, targets[0], None, operator, frame), frame)
+                with suppress(Exception):  # a failure to explain the error must not replace it
+                    refusals.report(
+                        error, targets[0], partial(writes.describe, targets[0], None, operator, frame), frame
+                    )
             hide_own_frames(error)
             raise
         finally:
@@ -103,7 +107,7 @@ def _kernel(operator: Operator, handle: Any) -> Callable[..., Any]:
 def _is_harmless(args: tuple[Any, ...]) -> bool:
     """The common case, decided quickly: nothing has saved the first argument, and this op can't either."""
     target = args[0]
-    if type(target) not in PLAIN or unhooked.recent_writes is not None:
+    if type(target) not in PLAIN or unhooked.hooks_refused:
         return False
     try:
         storage = target.untyped_storage()
@@ -136,8 +140,7 @@ def _watched(operator: Operator, call: Any, keys: Any, args: tuple[Any, ...], kw
             saves.observers.remove(observer)
     for hit in hits:
         hit.landed()
-    if unhooked.recent_writes is not None:
-        unhooked.remember(targets, operator, frame)
+    unhooked.remember(targets, operator, frame)
     return result
 
 

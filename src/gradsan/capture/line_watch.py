@@ -9,7 +9,7 @@ import threading
 import zlib
 from dataclasses import dataclass, field
 from functools import cache
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from weakref import ref
 
@@ -73,7 +73,7 @@ def watch(save: Save, storage: UntypedStorage, *, thoroughly: bool) -> None:
         region.checksum, region.recorded = region.read(storage), _recorded(ledgers.ledger_of(storage))
     region.saves.append(ref(save))
     if sys.gettrace() is None:
-        running = [frame for frame in stacks.live_frames(sys._getframe()) if _is_traced(frame.f_code.co_filename)]
+        running = [frame for frame in stacks.live_frames(sys._getframe()) if _is_traced(frame.f_code)]
         for frame in running:
             frame.f_trace = _trace
         _tracer.position = (running[0], running[0].f_lasti) if running else None
@@ -110,8 +110,13 @@ def _stop() -> None:
     _tracer.position = None
 
 
+def _is_traced(code: CodeType) -> bool:
+    generated = code.co_filename == "<string>" and code.co_name != "<module>"  # as a dataclass's methods are
+    return not generated and _is_traced_file(code.co_filename)
+
+
 @cache
-def _is_traced(file: str) -> bool:
+def _is_traced_file(file: str) -> bool:
     return owner(file) in (Owner.PROJECT, Owner.LIBRARY) and package(file) != "numpy"
 
 
@@ -120,7 +125,7 @@ def _trace(frame: FrameType, event: str, _: object) -> Any:
     _Allowance.left -= 1
     if _Allowance.left <= 0 or not _tracer.regions:
         return _stop()
-    if not _is_traced(frame.f_code.co_filename):
+    if not _is_traced(frame.f_code):
         return None
     for key, region in list(_tracer.regions.items()):
         if not _check(region):

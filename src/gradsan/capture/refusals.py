@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 
 from torch import Tensor
@@ -62,8 +63,11 @@ def refuse_if_frozen(ledger: Ledger, target: Tensor, write: Write, frame: FrameT
 
 
 def rendered(findings: list[Finding]) -> str:
-    from gradsan.fix.propose import suggest
+    """The report, for the text of an error."""
     from gradsan.render.full import plain_text
 
-    suggest(findings)
+    with suppress(Exception):  # the report stands without its `help:`
+        from gradsan.fix.propose import suggest
+
+        suggest(findings)
     return plain_text(findings)

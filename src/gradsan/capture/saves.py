@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from sys import _getframe
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import ref
 
 import torch
@@ -47,7 +47,7 @@ def pack(tensor: Tensor) -> Save:
     code = frame.f_code
     if type(tensor) not in PLAIN or code is _FUNCTION_APPLY:
         save = Save.of(tensor, stack_of(frame))
-        if code is _FUNCTION_APPLY and _is_function_input(tensor):
+        if code is _FUNCTION_APPLY and save.tensor is not tensor and _is_function_input(tensor, frame.f_locals):
             save.tensor = tensor  # `ctx.saved_tensors` returns the very object
         return enrol(save, tensor)
     save = Save()
@@ -101,10 +101,10 @@ def unpack(save: Save) -> Tensor:
     return tensor
 
 
-def _is_function_input(tensor: Tensor) -> bool:
-    """For a tensor that a custom Function is saving. An output's node is the ctx that still lists what to save."""
+def _is_function_input(tensor: Tensor, call: dict[str, Any]) -> bool:
+    """Whether a custom Function that saves the tensor has not made it too. `call` are the variables of `apply`."""
     with C.DisableTorchFunction():
-        base = tensor._base
-        return all(getattr(made.grad_fn, "to_save", None) is None for made in (tensor, base) if made is not None) and (
-            base is None or type(base.grad_fn).__name__ != "CopySlices"
-        )
+        if tensor._base is not None and type(tensor._base.grad_fn).__name__ == "CopySlices":
+            return False
+        untouched_argument = tensor._version == 0 and any(tensor is argument for argument in call["args"])
+        return untouched_argument or type(tensor.grad_fn) is not call["cls"]._backward_cls

@@ -1,15 +1,18 @@
 """Explaining PyTorch's own error, for saves that gradsan's hooks did not see.
 
-Those are saves under `torch.func`, which refuses hooks, and saves from before the watch.
+Those are saves under `torch.func`, which refuses hooks, in a graph that is being compiled, and from before the watch.
 """
 
 import math
 import re
 from collections import deque
+from dataclasses import replace
 from types import FrameType
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 from gradsan.capture import backward, faults, memory, stacks, writes
 from gradsan.capture.ledgers import Write
@@ -17,43 +20,53 @@ from gradsan.capture.naming import Names
 from gradsan.capture.operators import Operator
 from gradsan.capture.patching import Patches
 from gradsan.capture.quiet import quiet
-from gradsan.diagnose.events import Fault
+from gradsan.diagnose.events import Fault, Frames
 from gradsan.errors import PYTORCH_SENTENCE, InplaceError
-from gradsan.findings import TensorInfo
+from gradsan.findings import Frame, TensorInfo
+from gradsan.source.sites import shown
 
 _DETAILS = re.compile(r"\[([\d, ]*)\]\].* is at version (\d+); expected version (\d+)")
 
 
 class Recent(NamedTuple):
     write: Write
+    traced: Frames  # the lines that Dynamo was reading, which are on no Python stack
     memory: tuple[int, ...]
     version: int  # after the write
-    numel: int  # of the whole tensor, if a view of it was written
+    numel: object  # of the whole tensor, if a view of it was written
 
 
-recent_writes: deque[Recent] | None = None  # kept only while hooks are refused
+hooks_refused = False
+_recent: deque[Recent] = deque(maxlen=1024)
 
 
 def install(patches: Patches) -> None:
     backward.on_pytorch_error.append(_explain)
     patches.on_undo(backward.on_pytorch_error.clear)
-    patches.on_undo(lambda: keep_writes(False))
+    patches.on_undo(_recent.clear)
+    patches.on_undo(lambda: note_hooks(refused=False))
 
 
-def keep_writes(keep: bool) -> None:
-    global recent_writes
-    recent_writes = deque(maxlen=1024) if keep else None
+def note_hooks(*, refused: bool) -> None:
+    global hooks_refused
+    hooks_refused = refused
 
 
 def remember(targets: list[Tensor], operator: Operator, frame: FrameType) -> None:
-    recent = recent_writes
+    """Keep a write that may hit a save which no hook saw."""
+    compiling = any(type(target) is FakeTensor for target in targets)
+    if not (hooks_refused or compiling):
+        return
+    read = torch._guards.TracingContext.extract_stack() if compiling else ()
+    traced = tuple(Frame(line.filename, line.lineno or 0, function=line.name) for line in read)
     with quiet():
-        for target in targets if recent is not None else ():
+        for target in targets:
             whole = target if target._base is None else target._base
             where = tuple(storage._cdata for storage in memory.storages(target))
             write = writes.describe(None, None, operator, frame)
             write.bumps_version = True
-            recent.append(Recent(write, where, writes.version_of(target), whole.numel()))  # type: ignore[union-attr]
+            numel = whole.numel()  # comparing a symbolic one would add a guard
+            _recent.append(Recent(write, traced, where, writes.version_of(target), type(numel) is int and numel))
 
 
 def _explain(error: RuntimeError, call: backward.Backward) -> None:
@@ -63,20 +76,19 @@ def _explain(error: RuntimeError, call: backward.Backward) -> None:
     if isinstance(error, InplaceError) or not (message.startswith(PYTORCH_SENTENCE) and details and "Hint:" in message):
         return
     shape, now, saved = tuple(map(int, re.findall(r"\d+", details[1]))), int(details[2]), int(details[3])
-    names = Names(call.frame)
-    events = tuple(names.write_event(write) for write in _writes_between(saved, now, shape))
-    fault = Fault(
-        (), events, stacks.resolve(call.stack), TensorInfo(shape=shape), versions=(saved, now), step=call.step
-    )
+    names, events = Names(call.frame), []
+    for recent in _writes_between(saved, now, shape):
+        event = names.write_event(recent.write)
+        events.append(replace(event, frames=shown(event.frames) + recent.traced) if recent.traced else event)
+    used_at = stacks.resolve(call.stack)
+    fault = Fault((), tuple(events), used_at, TensorInfo(shape=shape), versions=(saved, now), step=call.step)
     if finding := faults.once((stacks.identity(call.stack), message), lambda: fault):
         call.add(backward.Found(finding, message, "the save was not seen"))
 
 
-def _writes_between(saved: int, now: int, shape: tuple[int, ...]) -> list[Write]:
+def _writes_between(saved: int, now: int, shape: tuple[int, ...]) -> list[Recent]:
     """The error names no tensor, so take the latest one that reached its version, and had its size if one did."""
-    recent = list(recent_writes or ())
-    numel = math.prod(shape)
+    recent = [each for each in list(_recent) if saved < each.version <= now]
     reached = [each for each in reversed(recent) if each.version == now]
-    last = next((each for each in reached if each.numel == numel), reached[0] if reached else None)
-    by_version = {each.version: each.write for each in recent if last and each.memory == last.memory}
-    return list({write.key: write for version, write in by_version.items() if saved < version <= now}.values())
+    last = max(reached, key=lambda each: (each.numel == math.prod(shape), bool(each.traced)), default=None)
+    return list({each.version: each for each in recent if last and each.memory == last.memory}.values())

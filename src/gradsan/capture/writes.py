@@ -92,8 +92,9 @@ def describe(target: Tensor | None, storage: UntypedStorage | None, operator: Op
     for running in stacks.live_frames(frame):
         if running.f_code is stacks.MODULE_CALL:
             modules.append(ref(running.f_locals["self"]))
-        elif running.f_code.co_name == "wrapper" and running.f_code.co_qualname == _OPTIMIZER_STEP:
-            optimizer = optimizer or type(running.f_locals["self"]).__name__
+        elif running.f_code.co_name == "wrapper" and running.f_code.co_qualname == _OPTIMIZER_STEP and not optimizer:
+            stepping = running.f_locals.get("self")  # Dynamo's rewrite of the function has dropped it
+            optimizer = "optimizer" if stepping is None else type(stepping).__name__
     # Two modules of one Sequential have the same stack.
     key = stacks.identity(stack), operator.name, id(modules[0]()) if modules else 0
     write = Write(

@@ -115,7 +115,7 @@ def _is_in_container(write: WriteEvent) -> bool:
 def _origins(code: Code, fault: Fault) -> list[Site]:
     sites: list[Site] = []
     for write in fault.writes:
-        near = write.frames + fault.used_at
+        near = fault.used_at + write.frames
         if module := origins.in_place_module(write):
             sites += origins.constructor(module, near, "`inplace=True` is set here", "inplace")
         elif write.op == "embedding_renorm_" and write.modules and "Embedding" in write.modules[0].type:

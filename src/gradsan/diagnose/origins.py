@@ -9,12 +9,14 @@ from gradsan.diagnose.events import Channel, Frames, ModuleInfo, WriteEvent
 from gradsan.findings import Frame, Site
 from gradsan.source import files
 from gradsan.source.owners import Owner, owner
-from gradsan.source.sites import site_of
+from gradsan.source.sites import shown, site_of
 
 
 def write_site(write: WriteEvent, label: str) -> Site | None:
     frames = write.frames
-    if write.channel is Channel.OUTSIDE and frames:  # only the line is known
+    if frames and (
+        write.channel is Channel.OUTSIDE or (not frames[-1].column and frames[-1] in shown(frames))
+    ):  # only the line is known
         frames = (*frames[:-1], _statement_at(frames[-1]))
     module = write.modules[0] if write.modules else ModuleInfo("")
     return site_of(frames, label=label, op=write.op, module=module.path, module_type=module.type)
@@ -52,14 +54,13 @@ def constructor(module: ModuleInfo, near: Frames, label: str, setting: str = "")
 
 def _found_in_source(module: ModuleInfo, near: Frames, setting: str) -> Frames:
     attribute = "self." + module.path.rpartition(".")[2]
-    calls: list[tuple[bool, Frame]] = []
     for file, tree in _project_trees(near):
+        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        calls = [call for call in calls if syntax.called_name(call) == module.type and _sets(call, setting)]
         assigned = lineage.assigned_to(tree, attribute)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Call) and syntax.called_name(node) == module.type and _sets(node, setting):
-                calls.append((node in assigned, files.frame_of(file, node)))
-    likely = [frame for named, frame in calls if named] or [frame for _, frame in calls]
-    return (likely[0],) if len(likely) == 1 else ()
+        if likely := [call for call in calls if call in assigned] or calls:
+            return (files.frame_of(file, likely[0]),) if len(likely) == 1 else ()
+    return ()
 
 
 def _sets(call: ast.Call, setting: str) -> bool:
@@ -88,6 +89,6 @@ def _can_rebind(target: ast.AST, scope: ast.AST, near: Frames) -> bool:
 
 
 def _project_trees(frames: Sequence[Frame]) -> Iterator[tuple[str, ast.Module]]:
-    for file in dict.fromkeys(frame.file for frame in frames if owner(frame.file) is Owner.PROJECT):
+    for file in dict.fromkeys(frame.file for frame in reversed(frames) if owner(frame.file) is Owner.PROJECT):
         if tree := files.tree(file):
             yield file, tree

@@ -31,12 +31,12 @@ def _set_data(tensor: Tensor, other: Tensor) -> None:
         if _is_same_window(tensor, other):  # `p.data -= x` ends by assigning what it has just written
             saves = []
         else:
-            saves = [save for _, ledger in stakes for save in ledger.saves() if _follows(save, tensor)]
+            saves = [save for _, ledger in stakes for save in ledger.saves() if save.source == id(tensor)]
             _before(tensor, saves, frame)
     _DATA.__set__(tensor, other)
     with ledgers.lock, quiet():
         for save in saves:
-            if save.tensor is not tensor:
+            if save.holder is not Holder.HOOKS and save.tensor is not tensor:
                 save.rebound = tensor.detach()
         for storage in memory.storages(tensor) if saves else ():
             ledgers.ledger_of(storage).follow(saves)
@@ -55,10 +55,6 @@ def _before(tensor: Tensor, saves: list[Save], frame: FrameType) -> None:
             save.histories += ((history, {}),)
     if saves and (watcher := session.watcher()):
         watcher.before_write(frame)
-
-
-def _follows(save: Save, tensor: Tensor) -> bool:
-    return save.holder is not Holder.HOOKS and (save.tensor is tensor or save.source == id(tensor))
 
 
 def _is_same_window(tensor: Tensor, other: Tensor) -> bool:

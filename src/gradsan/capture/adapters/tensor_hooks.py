@@ -43,7 +43,7 @@ class HookedSave(Save):
         if self.siblings:
             self.tensor = tensor  # a probe of the node must not call the hook again
         storage = self.storage() if self.storage else None
-        if self.snapshot and not self.causes and all(own is not storage for own in memory.storages(tensor)):
+        if self.snapshot and not (self.causes or id(tensor) == self.source or storage in memory.storages(tensor)):
             self.snapshot = None  # the hook made a copy
         return tensor
 
@@ -127,7 +127,7 @@ def _step_aside(original: Callable[..., None], *args: Any, **kwargs: Any) -> Non
         _pop()
         _thread.stepped_aside = True
         original(*args, **kwargs)
-        unhooked.keep_writes(True)
+        unhooked.note_hooks(refused=True)
         if "torch.func" in str(args):
             session.blind_spot("inside torch.func transforms, only the faults that PyTorch raises were checked")
 
@@ -136,6 +136,7 @@ def _step_back(original: Callable[[], None]) -> None:
     original()
     if _thread.stepped_aside:
         _thread.stepped_aside = False
+        unhooked.note_hooks(refused=False)
         _push(saves.pack, saves.unpack)
 
 

@@ -1,0 +1,280 @@
+"""When a watch stops the program, what it keeps, and `freeze`."""
+
+import gc
+import linecache
+import sys
+import tracemalloc
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradsan
+from gradsan.capture import kernels, selftest, snapshots
+from gradsan.config import Config
+from gradsan.errors import PYTORCH_SENTENCE
+
+
+def text(site):
+    return linecache.getline(site.file, site.line).strip()
+
+
+def two_faults(x):
+    first, second = x.exp(), x.tanh()
+    first += 1
+    second.mul_(2)
+    return (first + second).sum()
+
+
+@pytest.fixture
+def x():
+    return torch.linspace(-1, 1, 4).requires_grad_()
+
+
+def test_one_backward_gives_all_its_faults_and_then_stops(x):
+    with pytest.raises(RuntimeError, match=f"^{PYTORCH_SENTENCE}") as raised, gradsan.watch() as watcher:
+        two_faults(x).backward()
+    assert isinstance(raised.value, gradsan.InplaceError)
+    assert [text(finding.writes[0]) for finding in watcher.findings] == ["first += 1", "second.mul_(2)"]
+    assert "first += 1" in str(raised.value)
+
+
+def test_keep_going_reports_each_fault_once(x):
+    told = []
+    with gradsan.Watcher(Config(keep_going=True), on_finding=told.append) as watcher:
+        for _ in range(5):
+            two_faults(x).backward()
+    assert [finding.count for finding in watcher.findings] == [5, 5]
+    assert told == watcher.findings
+
+
+def test_keep_going_stops_rather_than_pass_the_memory_limit():
+    x = torch.ones(1 << 18, requires_grad=True)
+    watcher = gradsan.Watcher(Config(keep_going=True, copy_limit=3 << 19))
+    with pytest.raises(gradsan.InplaceError, match=r"memory limit for copies, 1\.5 MiB"), watcher:
+        loss = two_faults(x)
+        assert snapshots.budget.used == 1 << 20
+        loss.backward()
+    assert len(watcher.findings) == 2
+
+
+def test_a_large_silent_fault_is_found_without_a_copy():
+    x, table = torch.ones(1 << 22, requires_grad=True), torch.arange(1 << 22).float()
+    with pytest.raises(gradsan.InplaceError), gradsan.watch() as watcher:
+        loss = (x * table).sum()
+        table.data[[7, 8]] = table[[8, 7]]
+        assert snapshots.budget.used == 0
+        loss.backward()
+    assert watcher.findings[0].silent
+
+
+def test_a_large_write_that_is_undone_or_unread_is_no_fault():
+    x = torch.ones(1, 1, 1 << 22, requires_grad=True)
+    with gradsan.watch() as watcher:
+        undone, unread = x.exp(), x * 2
+        loss = undone.sum() + nn.functional.avg_pool1d(unread, 2).sum()
+        undone.data.neg_().neg_()
+        unread.data.zero_()
+        loss.backward()
+    assert watcher.findings == []
+
+
+def test_graphs_that_are_kept_do_not_pile_up_copies():
+    model, kept = nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 1024)), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with gradsan.watch():
+        for _ in range(6):
+            kept.append(model(torch.ones(1, 4)))
+            model(torch.ones(1, 4)).sum().backward()
+            optimizer.step()
+        assert snapshots.budget.used <= 8 << 20
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_memory_is_flat(train):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def held_after(steps):
+        for _ in range(steps):
+            loss = (model(torch.from_numpy(np.eye(4, dtype=np.float32))) + model(torch.eye(4))).sum()
+            if train:
+                loss.backward()
+                optimizer.step()
+        gradsan.capture.ledgers.file_saves()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    with gradsan.watch():
+        held_after(3)
+        gradsan.capture.line_watch.narrow()
+        tracemalloc.start()
+        try:
+            early, late = held_after(100), held_after(400)
+        finally:
+            tracemalloc.stop()
+    assert late - early < 20_000
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_keeps_no_activation_and_its_weights_are_not_copied(reentrant, x):
+    layer, activations = nn.Linear(4, 4), []
+
+    def block(t):
+        hidden = layer(t).tanh()
+        activations.append(weakref.ref(hidden.untyped_storage()))
+        return hidden.exp().sum()
+
+    with gradsan.watch():
+        loss = checkpoint(block, x, use_reentrant=reentrant)
+        assert activations[0]() is None
+        loss.backward()
+        torch.optim.SGD(layer.parameters(), lr=1).step()
+        assert activations[1]() is None
+        assert snapshots.budget.used == 0
+
+
+def test_writes_are_watched_again_after_a_step_that_raised(x):
+    layer = nn.Embedding(4, 4, sparse=True)
+    with gradsan.watch(keep_going=True) as watcher:
+        layer(torch.tensor([1])).sum().backward()
+        with pytest.raises(RuntimeError, match="sparse"):
+            torch.optim.Adam(layer.parameters()).step()
+        two_faults(x).backward()
+    assert [len(finding.writes) for finding in watcher.findings] == [1, 1]
+
+
+def test_a_model_from_before_the_watch_still_names_its_constructor(project, x):
+    source = "from torch import nn\nmodel = nn.Sequential(\n    nn.Tanh(),\n    nn.ReLU(inplace=True),\n)\n"
+    source += "def step(x):\n    model(x).sum().backward()\n"
+    exec(compile(source, project.write("model.py", source), "exec"), scope := {})
+    with gradsan.watch(keep_going=True) as watcher:
+        scope["step"](x)
+    assert [(site.line, site.module) for site in watcher.findings[0].origins] == [(4, "model.1")]
+
+
+def test_a_graph_from_before_the_watch_does_not_look_clean(x):
+    loss = two_faults(x)
+    with pytest.raises(RuntimeError, match=PYTORCH_SENTENCE), gradsan.watch() as watcher:
+        loss.backward()
+    assert [finding.code for finding in watcher.findings] == ["unknown-write"]
+
+
+def test_a_graph_that_outlives_the_watch_is_still_checked(x):
+    with gradsan.watch():
+        y = x.exp()
+    y += 1
+    with pytest.raises(RuntimeError, match=PYTORCH_SENTENCE):
+        y.sum().backward()
+
+
+def test_under_torch_func_the_write_is_named_and_the_gap_is_stated(x):
+    with pytest.raises(RuntimeError, match=PYTORCH_SENTENCE), gradsan.watch() as watcher:
+        torch.func.grad(lambda t: t.exp().add_(1).sum())(x)
+    assert "add_(1)" in text(watcher.findings[0].writes[0])
+    assert "torch.func" in watcher.blind_spots[0]
+
+
+def test_a_numpy_write_that_happens_once_and_late_is_reported_without_its_line(x):
+    array = np.ones(4, np.float32)
+    with pytest.raises(gradsan.InplaceError), gradsan.watch() as watcher:
+        for step in range(6):
+            loss = (x * torch.from_numpy(array)).sum()
+            array += step == 4
+            loss.backward()
+    assert [(finding.code, finding.writes) for finding in watcher.findings] == [("numpy-write", [])]
+    assert sys.gettrace() is None or "gradsan" not in sys.gettrace().__module__
+
+
+def test_an_ignored_fault_behaves_as_on_plain_pytorch(x):
+    def gradient():
+        y = x.exp()
+        y.data.mul_(2)
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    with gradsan.Watcher(Config(ignore=("data-write", "overwritten-output"))) as watcher:
+        wrong = gradient()
+        with pytest.raises(RuntimeError, match=PYTORCH_SENTENCE) as raised:
+            two_faults(x).backward()
+    assert torch.equal(wrong, gradient())
+    assert (type(raised.value), watcher.findings) == (RuntimeError, [])
+
+
+def test_a_failing_diagnosis_still_gives_the_lines(x, monkeypatch):
+    monkeypatch.setattr("gradsan.capture.faults.diagnose", lambda fault: 1 / 0)
+    with pytest.raises(gradsan.InplaceError, match=r"first \+= 1"), gradsan.watch():
+        two_faults(x).backward()
+
+
+def test_a_pytorch_on_which_capture_fails_is_refused(monkeypatch):
+    monkeypatch.setattr(kernels, "register_new_operators", lambda: None)
+    with pytest.raises(gradsan.GradsanError, match="cannot watch PyTorch"):
+        gradsan.watch().start()
+    monkeypatch.setattr(selftest, "OLDEST_TORCH", (99, 0))
+    with pytest.raises(gradsan.GradsanError, match=r"needs PyTorch 99\.0 or later"):
+        gradsan.watch().start()
+    assert "data" not in vars(torch.Tensor)
+
+
+def test_the_innermost_watch_gets_the_findings(x):
+    with gradsan.watch() as outer, gradsan.Watcher(replace(outer.config, keep_going=True)) as inner:
+        two_faults(x).backward()
+    assert (len(inner.findings), len(outer.findings)) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda t: t.add_(1),
+        lambda t: t.view(2, 2)[0].zero_(),
+        lambda t: t.data.__setitem__(1, 5),
+        lambda t: setattr(t, "data", t + 1),
+        lambda t: torch.add(t, 1, out=t),
+    ],
+)
+def test_freeze_raises_at_the_write_and_before_it_lands(write):
+    tensor = gradsan.freeze(torch.ones(4))
+    try:
+        with pytest.raises(gradsan.InplaceError, match=f"^{PYTORCH_SENTENCE}") as raised:
+            write(tensor)
+    finally:
+        gradsan.thaw(tensor)
+    assert tensor.tolist() == [1] * 4
+    (finding,) = raised.value.findings
+    assert (finding.writes[0].line, "freeze" in text(finding.origins[0])) == (write.__code__.co_firstlineno, True)
+    write(tensor)
+    assert "data" not in vars(torch.Tensor)
+
+
+def test_freeze_catches_an_optimizer_and_lets_other_memory_be():
+    layer, table = nn.Linear(2, 2), torch.zeros(2, 4)
+    layer(torch.ones(2)).sum().backward()
+    with gradsan.watch():
+        frozen = [gradsan.freeze(layer.weight), gradsan.freeze(table[:, ::2])]
+        table.data[:, 1::2] = 1
+        with pytest.raises(gradsan.InplaceError):
+            torch.optim.SGD(layer.parameters(), lr=1).step()
+        for tensor in frozen:
+            gradsan.thaw(tensor)
+    with pytest.raises(TypeError, match="takes a tensor, not Linear"):
+        gradsan.freeze(layer)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_a_correct_step_never_waits_for_the_device():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Linear(4, 1)).cuda()
+    optimizer, batch = torch.optim.AdamW(model.parameters(), fused=True), torch.randn(8, 4, device="cuda")
+    with gradsan.watch():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for _ in range(3):
+                kept = model(batch)
+                (model(batch) + checkpoint(model, batch, use_reentrant=False)).sum().backward()
+                optimizer.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert kept.requires_grad
