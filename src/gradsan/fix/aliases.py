@@ -1,0 +1,157 @@
+"""Which expressions in a function may share memory, and where its variables come from."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from gradsan.diagnose.syntax import called_name, receiver
+from gradsan.fix.spots import FUNCTIONS, Expression, Spot
+from gradsan.source.flow import ops
+from gradsan.source.flow.project import parameters
+
+_SHARING_CALLS = ops.VIEWS | ops.MAY_RETURN_INPUT | {"detach", "numpy", "from_numpy", "asarray", "rearrange"}
+_SHARING_ATTRIBUTES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
+_STATE = re.compile(
+    r"cache|buf|mem|queue|bank|state|running|ema|stor|table|hist|slot|^out$|^dst|^dest|^p$|param|weight$"
+)
+
+
+def is_in_place(call: ast.Call) -> bool:
+    name = called_name(call)
+    return name.endswith("_") and not name.endswith("__")
+
+
+def base_of(node: ast.expr) -> ast.expr | None:
+    """The expression whose memory this one shares: `x` in `x[0]`, `x.t()` or `torch.from_numpy(x)`."""
+    match node:
+        case ast.Subscript(slice=ast.Constant(value=str())):
+            return None  # an entry of a dictionary is a variable of its own
+        case ast.Subscript():
+            return node.value
+        case ast.Attribute() if node.attr in _SHARING_ATTRIBUTES:
+            return node.value
+        case ast.Call() if called_name(node) in _SHARING_CALLS or is_in_place(node):
+            own = receiver(node)
+            return next(iter(node.args), None) if own is None or ast.unparse(own) == "self" else own
+    return None
+
+
+def layers(node: ast.expr) -> Iterator[ast.expr]:
+    """The expression, its base, and so on down to its root."""
+    layer: ast.expr | None = node
+    while layer is not None:
+        yield layer
+        layer = base_of(layer)
+
+
+def root_of(node: ast.expr) -> ast.expr:
+    *_, root = layers(node)
+    return root
+
+
+def is_variable(node: ast.expr) -> bool:
+    """Whether it can be read and rebound: `x`, `self.x` or `cache["x"]`."""
+    return isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and base_of(node) is None
+
+
+def is_partial(node: ast.expr) -> bool:
+    return any(isinstance(layer, ast.Subscript) and base_of(layer) for layer in layers(node))
+
+
+def is_detached(node: ast.expr) -> bool:
+    names = (
+        called_name(layer) if isinstance(layer, ast.Call) else getattr(layer, "attr", "") for layer in layers(node)
+    )
+    return any(name in ("detach", "data") for name in names)
+
+
+def looks_like_state(node: ast.expr) -> bool:
+    """Whether its name suggests a tensor that is written so that the write lasts."""
+    return not isinstance(node, ast.Name) or bool(_STATE.search(node.id))
+
+
+def is_parameter(variable: Expression) -> bool:
+    scope = variable.scope
+    return isinstance(scope, FUNCTIONS) and any(arg.arg == key(variable.node) for arg, _ in parameters(scope.args))
+
+
+def key(node: ast.AST) -> str:
+    return ast.unparse(node)
+
+
+def bindings(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """The variables that a node binds, each with the expression that it is, or is an item of."""
+    match node:
+        case ast.Assign():
+            for target in node.targets:
+                yield from _unpacked(target, node.value)
+        case ast.AnnAssign(value=ast.expr() as value) | ast.NamedExpr(value=value):
+            yield node.target, value
+        case ast.For() | ast.comprehension():
+            yield from _unpacked(node.target, node.iter)
+
+
+def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
+    if not isinstance(target, ast.Tuple | ast.List):
+        yield from [(target, value)] if is_variable(target) else []
+    elif isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts):
+        for part, item in zip(target.elts, value.elts, strict=True):
+            yield from _unpacked(part, item)
+    else:
+        for part in target.elts:
+            yield from _unpacked(part, value)
+
+
+def definition(variable: Expression) -> Expression | None:
+    """The value last given to the variable above this point, if it was given to it alone."""
+    name, here, found = key(variable.node), variable.statement.start, None
+    for node in variable.scope_nodes():
+        for target, value in bindings(node):
+            if isinstance(node, ast.stmt) and key(target) == name and variable.at(node).start < here:
+                own = variable.at(target).parent
+                alone = not isinstance(node, ast.For) and (
+                    own is node or isinstance(variable.at(value).parent, ast.Tuple)
+                )
+                found = variable.at(value) if alone else None
+    return found
+
+
+def is_bound_in(variable: ast.expr, region: ast.AST) -> bool:
+    return any(key(target) == key(variable) for node in ast.walk(region) for target, _ in bindings(node))
+
+
+def sources(value: ast.expr) -> Iterator[ast.expr]:
+    """The variables whose memory the value may share."""
+    match root := root_of(value):
+        case ast.IfExp():
+            yield from sources(root.body)
+            yield from sources(root.orelse)
+        case ast.ListComp():
+            yield from sources(root.elt)
+        case _ if is_variable(root):
+            yield root
+
+
+def sharing(spot: Spot[ast.AST], value: ast.expr) -> set[str]:
+    """The variables that the value may have its memory from, through any assignments in the spot's scope."""
+    bound = [(key(target), source) for node in spot.scope_nodes() for target, source in bindings(node)]
+    names: set[str] = set()
+    waiting = [value]
+    while waiting:
+        for name in {key(source) for source in sources(waiting.pop())} - names:
+            names.add(name)
+            waiting += [source for target, source in bound if target == name]
+    return names
+
+
+def reads(node: ast.AST) -> set[str]:
+    """The names and dotted names that are read in it."""
+    parts = (part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute))
+    updated = (part.target for part in ast.walk(node) if isinstance(part, ast.AugAssign))
+    return {key(part) for part in parts if isinstance(part.ctx, ast.Load)} | set(map(key, updated))
+
+
+def is_read_after(variable: Expression) -> bool:
+    end, name = variable.statement.end[0], key(variable.node)
+    later = (node for node in variable.scope_nodes() if isinstance(node, ast.Name | ast.Attribute))
+    return any(node.lineno > end and key(node) == name for node in later)

@@ -1,0 +1,102 @@
+"""Ranked candidates for a finding. `gradsan run` prints the first as its help, and `gradsan fix` tries them in order."""
+
+import ast
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+
+from gradsan.codes import Code
+from gradsan.findings import Edit, Finding
+from gradsan.fix import aliases
+from gradsan.fix.editing import Candidate, Inapplicable
+from gradsan.fix.rewrites import carried, copies, out_of_place, refusals, schedule, stacking
+from gradsan.fix.writes import Write, writes_of
+
+_Rule = Callable[[Finding], Iterator[Candidate]]
+
+_SUGGESTIONS = 3
+_SUGGESTED_FINDINGS = 200  # no reader gets further
+
+_AT_WRITER: list[_Rule] = [out_of_place.rewrite, copies.before_write]
+_AT_READER: list[_Rule] = [copies.of_saved_operand, copies.of_any_saved]
+_CARRIED: list[_Rule] = [carried.reset_between_passes, carried.cut]
+_REORDERED: list[_Rule] = [
+    schedule.cut_unneeded_path,
+    schedule.swap_updates,
+    schedule.step_after_both,
+    schedule.limit_backward,
+    schedule.recompute,
+]
+_STEPS = (Code.STEP_BEFORE_BACKWARD, Code.FUSED_STEP, Code.STATE_DICT_LOAD, Code.STALE_GRAPH)
+_REFUSED_VIEWS = (Code.MULTI_OUTPUT_VIEW_WRITE, Code.HOOK_VIEW_WRITE, Code.NO_GRAD_VIEW_WRITE)
+
+
+def suggest(findings: Iterable[Finding]) -> None:
+    """Fills in `fixes`, untested. Advice is never worth an error of its own."""
+    for finding in islice(findings, _SUGGESTED_FINDINGS):
+        with suppress(Exception):
+            finding.fixes = [candidate.as_fix() for candidate in islice(candidates(finding), _SUGGESTIONS)]
+
+
+def candidates(finding: Finding) -> Iterator[Candidate]:
+    seen: set[tuple[Edit, ...]] = set()
+    for rule in _rules(finding):
+        with suppress(Inapplicable):
+            for candidate in rule(finding):
+                if candidate.edits not in seen:
+                    seen.add(candidate.edits)
+                    yield candidate
+
+
+def _rules(finding: Finding) -> list[_Rule]:
+    """The likely intent comes first, then the smallest edit that copies the least."""
+    write = next(iter(writes_of(finding)), None)
+    kind = finding.tensor.kind if finding.tensor else "tensor"
+    match finding.code:
+        case Code.FROZEN_WRITE:
+            return _AT_WRITER
+        case Code.LEAF_WRITE | Code.LEAF_VIEW_WRITE:
+            if write and refusals.is_update(write):
+                return [refusals.under_no_grad]  # out of place it would run, and never train
+            return [out_of_place.clear_flag, refusals.without_requires_grad, *_AT_WRITER]
+        case Code.OVERLAPPING_WRITE:
+            return [refusals.with_own_memory, copies.before_write]
+        case code if code in _REFUSED_VIEWS:
+            update = [refusals.under_no_grad] if write and refusals.is_update(write) and kind == "parameter" else []
+            return [*update, out_of_place.clear_flag, *_AT_WRITER]
+        case Code.DDP_BUFFER_BROADCAST:
+            return [out_of_place.keep_buffers_local, *_AT_READER]
+        case Code.EMBEDDING_MAX_NORM:
+            return _AT_READER
+        case Code.BATCHNORM_STATISTICS:
+            return [copies.of_model_state]
+        case code if code in _STEPS:
+            return [*_CARRIED, *_REORDERED, schedule.write_after_backward, copies.of_model_state, *_AT_READER]
+    if kind == "parameter":
+        rebind = [out_of_place.rewrite] if write and write.form == "rebind" else []
+        moved = schedule.write_after_backward
+        return [*_REORDERED, *_CARRIED, copies.of_saved_operand, moved, *rebind, copies.of_model_state, *_AT_READER]
+    return [out_of_place.clear_flag, *_for_tensor(write), out_of_place.clear_flags_of_model, *_CARRIED]
+
+
+def _for_tensor(write: Write | None) -> list[_Rule]:
+    others: list[_Rule] = [copies.in_caller, schedule.write_after_backward, copies.of_model_state]
+    if write is None:
+        return [*_AT_READER, *others]
+    if write.must_reach_others:
+        is_whole = write.form != "indexed" and not isinstance(write.root.node, ast.Name)
+        rebind: list[_Rule] = [out_of_place.rewrite] if is_whole and _drops_result(write) else []
+        return [*rebind, *_AT_READER, *others, *_AT_WRITER]
+    if write.form == "indexed" and not write.is_on_argument and not _is_through_alias(write):
+        stack: list[_Rule] = [stacking.rewrite]
+        return [out_of_place.rewrite, copies.of_saved_slice, copies.before_write, *stack, *_AT_READER, *others]
+    return [*_AT_WRITER, *_AT_READER, *others]
+
+
+def _drops_result(write: Write) -> bool:
+    return write.form == "rebind" or isinstance(write.spot.statement.node, ast.Expr | ast.AugAssign)
+
+
+def _is_through_alias(write: Write) -> bool:
+    value = aliases.definition(write.root)
+    return bool(value and any(aliases.sources(value.node)))

@@ -1,0 +1,236 @@
+"""A copy: before the write, for the op that saves the tensor, or of a model's whole state."""
+
+import ast
+from collections.abc import Iterator
+from itertools import pairwise
+
+from gradsan.codes import Code
+from gradsan.diagnose.syntax import called_name, receiver
+from gradsan.findings import Finding, Site
+from gradsan.fix import aliases, editing
+from gradsan.fix.editing import Candidate, Inapplicable, Splice, edits, insert_before, suffix
+from gradsan.fix.spots import FUNCTIONS, Expression, Spot, Statement, call_chain, spot_of
+from gradsan.fix.writes import Write, private_reading, writes_of
+
+_GUESSES = 3  # of which operand is the saved tensor
+_DEPTH = 4  # calls above the save in which to look for it
+_RELATED, _PARTIAL, _NAMED = 8, 4, 6  # how much each sign of being the written tensor counts
+
+
+def before_write(finding: Finding) -> Iterator[Candidate]:
+    """Gives the writer its own tensor."""
+    if not (writes := writes_of(finding)):
+        return
+    saves = [spot for site in finding.saves for spot in call_chain(site)]
+    method = ".copy()" if finding.code is Code.NUMPY_WRITE else ".clone()"
+    firsts: dict[object, Write] = {}
+    for write in sorted(writes, key=lambda write: write.spot.start):
+        firsts.setdefault((write.spot.scope, write.name), write)
+    splices = [_own_copy(write, saves, method) for write in firsts.values()]
+    yield Candidate(f"write to a copy of `{writes[0].name}`", edits(splices), private_reading(finding, writes[0]))
+
+
+def _own_copy(write: Write, saves: list[Spot[ast.AST]], method: str) -> Splice:
+    root, statement = write.root, write.spot.statement
+    if write.form in ("call", "flag") and not isinstance(statement.node, ast.Expr):
+        return suffix(write.target, method)
+    if not aliases.is_variable(root.node) or write.spot.is_deferred:
+        return suffix(write.target, method)
+    local_saves = [save for save in saves if save.scope is root.scope]
+    if isinstance(root.node, ast.Name):  # one copy serves a whole loop that saves nothing
+        for loop in root.loops:
+            if aliases.is_bound_in(root.node, loop) or any(save.is_in(loop) for save in local_saves):
+                break
+            statement = root.at(loop)
+    value = aliases.definition(root)
+    if value and aliases.base_of(value.node) and _follows_directly(statement, value.statement, local_saves):
+        return suffix(value, method)
+    return insert_before(statement, f"{root.text} = {root.text}{method}")
+
+
+def _follows_directly(statement: Statement, definition: Statement, saves: list[Spot[ast.AST]]) -> bool:
+    between = any(definition.end <= save.start < statement.end for save in saves)
+    return statement.node in definition.block and not between
+
+
+def in_caller(finding: Finding) -> Iterator[Candidate]:
+    """Gives a function that writes its argument a copy, for when the function is right as it is or is not the user's."""
+    for site, write in zip(finding.writes[:1], writes_of(finding), strict=False):
+        for call in call_chain(site)[1 : max(len(site.stack), 2)]:
+            if not isinstance(call.node, ast.Call):
+                continue
+            for argument in _arguments_for(call.at(call.node), write)[:_GUESSES]:
+                if not isinstance(call.parent, ast.Expr):
+                    splice = suffix(argument, ".clone()")
+                elif aliases.is_variable(argument.node):
+                    splice = insert_before(call.statement, f"{argument.text} = {argument.text}.clone()")
+                else:
+                    continue
+                yield Candidate(
+                    f"pass a copy of `{_short(argument)}`", edits([splice]), private_reading(finding, write)
+                )
+
+
+def _arguments_for(call: Spot[ast.Call], write: Write) -> list[Expression]:
+    names = aliases.sharing(write.spot, write.target.node)
+    if (argument := _argument(call, write.spot, names)) is not None:
+        return [argument]
+    return [operand for operand in _operands(call) if operand.node is not receiver(call.node)]
+
+
+def _argument(call: Spot[ast.Call], callee: Spot[ast.AST], names: set[str]) -> Expression | None:
+    """What the call passes for the callee's parameter that has one of these names."""
+    scope = callee.scope
+    if not isinstance(scope, FUNCTIONS) or (called_name(call.node) != scope.name != "forward"):
+        return None
+    positional = [arg.arg for arg in scope.args.args if arg.arg not in ("self", "ctx", "cls")]
+    passed = [*zip(positional, call.node.args, strict=False), *((k.arg, k.value) for k in call.node.keywords)]
+    return next(
+        (call.at(value) for name, value in passed if name in names and not isinstance(value, ast.Starred)), None
+    )
+
+
+def of_saved_slice(finding: Finding) -> Iterator[Candidate]:
+    """The cheapest copy of all, where the save is known to hold only a part of the written tensor."""
+    yield from _for_saves(finding, least=_RELATED + _PARTIAL)
+
+
+def of_saved_operand(finding: Finding) -> Iterator[Candidate]:
+    """Where the source shows which operand is the written tensor."""
+    yield from _for_saves(finding, least=_NAMED)
+
+
+def of_any_saved(finding: Finding) -> Iterator[Candidate]:
+    yield from _for_saves(finding, least=0)
+
+
+def _for_saves(finding: Finding, least: int) -> Iterator[Candidate]:
+    ranked = [_saved_expressions(finding, site) for site in finding.saves]
+    if not ranked or not all(guesses and guesses[0][0] >= least for guesses in ranked):
+        return
+    for rank in range(_GUESSES if not least else 1):
+        chosen = [guesses[min(rank, len(guesses) - 1)][1] for guesses in ranked]
+        splices = [suffix(value, ".clone()") for value in chosen]
+        if chosen[0] == spot_of(finding.saves[0].innermost):
+            yield Candidate("go on with a copy of the saved result", edits(splices))
+        else:
+            yield Candidate(f"let backward keep a copy of `{_short(chosen[0])}`", edits(splices))
+
+
+def _saved_expressions(finding: Finding, site: Site) -> list[tuple[int, Expression]]:
+    """The expressions that may be the saved tensor, likeliest first, each with its score."""
+    chain, writes = call_chain(site)[:_DEPTH], writes_of(finding)
+    written = {name for write in writes for name in aliases.sharing(write.spot, write.target.node)}
+    attribute = finding.tensor.name.rpartition(".")[2] if finding.tensor else ""
+    write_scopes = {spot.scope for write in finding.writes for spot in call_chain(write)[:2]}
+    found: list[tuple[int, Expression]] = []
+    for depth, spot in enumerate(chain):
+        for operand in _operands(spot):
+            names = aliases.sharing(spot, operand.node)
+            shared = {name for name in names & written if "." in name or spot.scope in write_scopes}
+            named = any(name.endswith(f".{attribute}") for name in names) or (
+                finding.code is Code.NUMPY_WRITE and "numpy" in _as_defined(operand)
+            )
+            score = _RELATED if shared else _NAMED if named else -depth
+            score += _PARTIAL * (bool(shared) and _is_slice(operand))
+            value = aliases.definition(operand) if spot.is_deferred or _is_closure(spot, operand) else operand
+            found += [(score, value)] if value else []
+    for callee, caller in pairwise(chain):  # a slice that a caller takes is better copied where it is taken
+        if isinstance(caller.node, ast.Call):
+            names = {name for operand in _operands(callee) for name in aliases.sharing(callee, operand.node)}
+            passed = _argument(caller.at(caller.node), callee, names)
+            found = [(score, _element(value) if value == passed else value) for score, value in found]
+    if chain and finding.saved_as == "output" and isinstance(chain[0].node, ast.expr):
+        found.insert(0, (_NAMED, chain[0].at(chain[0].node)))
+        found = [(min(score, _NAMED), value) for score, value in found]
+    return sorted(found, key=lambda pair: -pair[0])
+
+
+def _as_defined(operand: Expression) -> str:
+    return (aliases.definition(operand) or operand).text
+
+
+def _is_slice(operand: Expression) -> bool:
+    value = aliases.definition(operand)
+    return (
+        aliases.is_partial(operand.node)
+        or bool(value and aliases.is_partial(_element(operand).node))
+        or bool(value and aliases.is_partial(value.node))
+    )
+
+
+def _element(operand: Expression) -> Expression:
+    """For a list that a comprehension made, the expression of its items."""
+    value = aliases.definition(operand) or operand
+    return value.at(value.node.elt) if isinstance(value.node, ast.ListComp) else operand
+
+
+def _is_closure(spot: Spot[ast.AST], operand: Expression) -> bool:
+    return operand.is_deferred and not spot.is_deferred
+
+
+def _operands(spot: Spot[ast.AST]) -> list[Expression]:
+    """What an op is given, as far as it could be an existing tensor."""
+    given: list[ast.expr]
+    match node := spot.node:
+        case ast.Call():
+            own = receiver(node)
+            is_method = own is not None and not aliases.key(own).startswith("ctx") and aliases.key(own) != "self"
+            given = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg not in (None, "out"))]
+            given += [own] if own and is_method and called_name(node) != "apply" else []
+        case ast.BinOp():
+            given = [node.left, node.right]
+        case ast.AugAssign():
+            given = [node.value]
+        case ast.Subscript() | ast.Attribute():
+            statement = spot.statement.node
+            given = [node.slice] if isinstance(node, ast.Subscript) else []
+            given += [statement.value] if isinstance(statement, ast.Assign) and node in statement.targets else []
+        case _:
+            given = []
+    parts = [part for value in given for part in _parts(value)]
+    return [spot.at(part) for part in parts if any(aliases.sources(part))]
+
+
+def _parts(value: ast.expr) -> list[ast.expr]:
+    if isinstance(value, ast.Lambda):  # as a checkpoint's function
+        names = (node for node in ast.walk(value.body) if isinstance(node, ast.Name))
+        return [name for name in names if name.id != "self"]
+    return list(value.elts) if isinstance(value, ast.Tuple | ast.List) else [value]
+
+
+def _short(value: Expression) -> str:
+    return aliases.key(next(aliases.sources(value.node), value.node))
+
+
+def of_model_state(finding: Finding) -> Iterator[Candidate]:
+    """Runs the saving module on copies of its weights or buffers. Gradients still reach the weights."""
+    kind = finding.tensor.kind if finding.tensor else ""
+    if kind not in ("parameter", "buffer"):
+        return
+    splices: list[Splice] = []
+    for site in finding.saves:
+        call = _module_call(site, finding)
+        module = call.at(call.node.func).text
+        torch, imports = editing.torch_name(call)
+        arguments = ", ".join(call.at(value).text for value in call.node.args) + "," * (len(call.node.args) == 1)
+        splices += [
+            *imports,
+            insert_before(call.statement, f"frozen = {{k: v.clone() for k, v in {module}.named_{kind}s()}}"),
+            editing.replace(call, f"{torch}.func.functional_call({module}, frozen, ({arguments}))"),
+        ]
+        if "frozen" in aliases.reads(call.scope) or call.node.keywords:
+            raise Inapplicable
+    if splices:
+        yield Candidate(f"run this pass on a copy of the {kind}s", edits(splices))
+
+
+def _module_call(site: Site, finding: Finding) -> Spot[ast.Call]:
+    """The save's innermost call of a module that is made in a function which also leads to the write."""
+    scopes = {spot.scope for write in finding.writes for spot in call_chain(write)}
+    chain = call_chain(site)
+    for inner, spot in zip([None, *chain], chain, strict=False):
+        is_module = getattr(inner.scope, "name", "") == "forward" if inner else bool(site.module_type)
+        if is_module and spot.scope in scopes and isinstance(spot.node, ast.Call) and not spot.is_deferred:
+            return spot.at(spot.node)
+    raise Inapplicable

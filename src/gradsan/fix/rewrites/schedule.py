@@ -1,0 +1,195 @@
+"""Another order of forward, backward and update, for a weight or buffer that changes too early."""
+
+import ast
+from collections.abc import Iterator
+
+from gradsan.diagnose.syntax import called_name, receiver
+from gradsan.findings import Finding
+from gradsan.fix import aliases, editing
+from gradsan.fix.editing import Candidate, Inapplicable, Splice, edits, insert_after, insert_before, keyword, remove
+from gradsan.fix.spots import Expression, Spot
+from gradsan.fix.timeline import Timeline, binds, calls, loss_names, subject, timeline_of
+
+_LONGEST_RECOMPUTATION = 8  # statements
+
+
+def _in_order(finding: Finding) -> tuple[Timeline, int | None]:
+    """The step, if it runs save, write, backward, and the position of an earlier backward that the write follows."""
+    line = timeline_of(finding)
+    if line.writes[-1] >= line.use or (line.saves and line.saves[0] >= line.writes[0]):
+        raise Inapplicable
+    earlier = line.calling("backward", range(line.saves[0] + 1 if line.saves else 0, line.writes[0]))
+    return line, earlier[-1] if earlier else None
+
+
+def _optimizer(line: Timeline, among: range) -> tuple[int, Expression]:
+    for index in line.calling("step", among):
+        if optimizer := subject(next(calls(line[index].node, "step"))):
+            return index, line[index].at(optimizer)
+    raise Inapplicable
+
+
+def _two_optimizers(finding: Finding) -> tuple[Timeline, int, int, Expression, Expression]:
+    """With the positions of the first backward and of the second step."""
+    line, first = _in_order(finding)
+    _, early = _optimizer(line, range(line.writes[0], line.use))
+    step, late = _optimizer(line, range(line.use, len(line.statements)))
+    if first is None or early.text == late.text:
+        raise Inapplicable
+    return line, first, step, early, late
+
+
+def _parameters(optimizer: Expression) -> str:
+    """The source of a list of the optimizer's parameters."""
+    made = aliases.definition(optimizer)
+    if made and isinstance(made.node, ast.Call) and made.node.args:
+        given = made.node.args[0]
+        if isinstance(given, ast.Call) and called_name(given) == "parameters":
+            return f"list({made.at(given).text})"
+    return f'[p for group in {optimizer.text}.param_groups for p in group["params"]]'
+
+
+def _backward_at(line: Timeline, index: int) -> Spot[ast.Call]:
+    return line[index].at(next(calls(line[index].node, "backward")))
+
+
+def _limited(line: Timeline, index: int, optimizer: Expression) -> Splice:
+    return editing.set_keywords(_backward_at(line, index), inputs=_parameters(optimizer))
+
+
+def _without_retain_graph(line: Timeline, index: int) -> list[Splice]:
+    call = _backward_at(line, index)
+    flag = keyword(call.node, "retain_graph")
+    return [editing.set_keywords(call, without=[flag])] if flag else []
+
+
+def cut_unneeded_path(finding: Finding) -> Iterator[Candidate]:
+    """Detaches what the stepped network made, where the second loss does not train through it."""
+    line, first, _, _, late = _two_optimizers(finding)
+    made = aliases.definition(late)
+    trained = (
+        {aliases.key(own) for call in calls(made.node, "parameters") if (own := receiver(call))} if made else set()
+    )
+    needed = line.feeding(line.use)
+    stale = _downstream(line, needed)
+    upstream = [index for index in needed if line.saves and index <= line.saves[-1] and _feeds_save(line, index)]
+    if not trained or any(trained & aliases.reads(line[index].node) for index in upstream):
+        return
+    shared = set(line.feeding(first))
+    names = {name for index in stale if index in shared for name in binds(line[index].node)}
+    uses = [
+        line[index].at(node)
+        for index in needed
+        if index not in shared
+        for node in ast.walk(line[index].node)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in names
+    ]
+    if uses:
+        splices = [editing.suffix(use, ".detach()") for use in uses] + _without_retain_graph(line, first)
+        yield Candidate(
+            f"detach `{uses[0].text}`, which this loss is not meant to train", edits(splices), reorders=True
+        )
+    yield from limit_backward(finding)
+
+
+def _feeds_save(line: Timeline, index: int) -> bool:
+    from_here = binds(line[index].node)
+    for later in range(index + 1, line.saves[-1]):
+        if from_here & aliases.reads(line[later].node):
+            from_here |= binds(line[later].node)
+    return index in line.saves or bool(from_here & aliases.reads(line[line.saves[-1]].node))
+
+
+def _downstream(line: Timeline, among: list[int]) -> list[int]:
+    """Those of the statements that save the old weights, or use a result of one that does."""
+    found, names = [], set[str]()
+    for index in among:
+        if index in line.saves or names & aliases.reads(line[index].node):
+            found.append(index)
+            names |= binds(line[index].node)
+    return found
+
+
+def limit_backward(finding: Finding) -> Iterator[Candidate]:
+    line, _, _, _, late = _two_optimizers(finding)
+    splice = _limited(line, line.use, late)
+    yield Candidate(f"backpropagate only to the weights of `{late.text}`", edits([splice]), reorders=True)
+
+
+def swap_updates(finding: Finding) -> Iterator[Candidate]:
+    """Lets the second network learn first, if the two losses share no graph."""
+    line, first, step, early, _ = _two_optimizers(finding)
+    if set(line.saves) & set(line.feeding(first)) or keyword(_backward_at(line, first).node, "retain_graph"):
+        return
+    start = first - 1 if first and line.calling("zero_grad", range(first - 1, first)) else first
+    end = line.writes[-1]
+    if any(binds(line[index].node) & aliases.reads(line[line.use].node) for index in range(start, end + 1)):
+        return
+    title = f"update with `{early.text}` last, once the other loss no longer needs the old weights"
+    yield Candidate(title, edits(_move(line, start, end, step)), reorders=True)
+
+
+def step_after_both(finding: Finding) -> Iterator[Candidate]:
+    """Moves the step. Each backward is limited to its own weights, or one loss would leak into the other's."""
+    line, first, _, early, late = _two_optimizers(finding)
+    splices = [_limited(line, first, early), _limited(line, line.use, late)]
+    splices += _move(line, line.writes[0], line.writes[-1], line.use)
+    yield Candidate("step after both backward calls, each limited to its own weights", edits(splices), reorders=True)
+
+
+def write_after_backward(finding: Finding) -> Iterator[Candidate]:
+    line, first = _in_order(finding)
+    moved = range(line.writes[0], line.writes[-1] + 1)
+    made = {name for index in moved for name in binds(line[index].node)}
+    rest = {name for index in range(moved.stop, line.use + 1) for name in aliases.reads(line[index].node)}
+    is_forward = any(index in line.feeding(line.use) for index in moved if not _is_bare(line[index].node))
+    if first is None and not is_forward and not (made & rest and not all(_is_bare(line[i].node) for i in moved)):
+        splices = _move(line, moved.start, moved.stop - 1, line.use)
+        reading = "the step came before its backward, so it never used this loss's gradients"
+        is_step = bool(line.calling("step", moved))
+        yield Candidate("move the update after backward", edits(splices), reading * is_step, is_step, reorders=True)
+
+
+def _is_bare(node: ast.stmt) -> bool:
+    return not isinstance(node, ast.Assign) or not isinstance(node.targets[0], ast.Name | ast.Tuple)
+
+
+def _move(line: Timeline, first: int, last: int, after: int) -> list[Splice]:
+    lines = editing.dedented(line[first], line[last])
+    gone = remove(line[first], line[last])
+    above, below = editing.neighbouring_lines(gone)
+    if not above.strip() and not below.strip():  # a paragraph of its own stays one
+        gone, lines = Splice(gone.file, gone.start, (gone.end[0] + 1, len(below) + 1), ""), ["", *lines]
+    return [gone, insert_after(line[after], *lines)]
+
+
+def recompute(finding: Finding) -> Iterator[Candidate]:
+    """Runs the second loss's forward after the update."""
+    line, first = _in_order(finding)
+    stale = _downstream(line, line.feeding(line.use))
+    if first is None or not stale or len(stale) > _LONGEST_RECOMPUTATION:
+        return
+    early = [index for index in stale if index < line.writes[0]]
+    kept: list[int] = []
+    for index in reversed(early):  # what anything else above the update reads stays, and is repeated
+        others = (i for i in range(index + 1, line.writes[-1] + 1) if i not in early or i in kept)
+        if any(binds(line[index].node) & aliases.reads(line[other].node) for other in others):
+            kept.append(index)
+    if any(binds(line[index].node) & aliases.reads(line[index].node) and index in kept for index in early):
+        return  # running `x = f(x)` again would apply it twice
+    lines = [text for index in early for text in editing.dedented(line[index], line[index])]
+    following = line[min([line.use, *(index for index in stale if index > line.writes[-1])])]
+    splices = [remove(line[index], line[index]) for index in early if index not in kept]
+    splices.append(insert_before(following, *lines))
+    still_shared = set(line.feeding(first)) & set(line.feeding(line.use)) - set(early)
+    splices += [] if any(_calls_module(line[i].node) for i in still_shared) else _without_retain_graph(line, first)
+    loss = min(loss_names(_backward_at(line, line.use).node), key=len, default="the loss")
+    reading = (
+        f"`{loss}` is now computed with the updated weights, as when updates alternate. To keep the old weights, "
+        "take both gradients before either update"
+    )
+    yield Candidate(f"compute `{loss}` after the update", edits(splices), reading, by_design=True)
+
+
+def _calls_module(node: ast.AST) -> bool:
+    return any(not aliases.key(call.func).startswith("torch.") for call in calls(node, ""))
