@@ -214,7 +214,7 @@ def test_a_pytorch_on_which_capture_fails_is_refused(monkeypatch):
     monkeypatch.setattr(kernels, "register_new_operators", lambda: None)
     with pytest.raises(gradsan.GradsanError, match="cannot watch PyTorch"):
         gradsan.watch().start()
-    monkeypatch.setattr(selftest, "OLDEST_TORCH", (99, 0))
+    monkeypatch.setattr(selftest, "OLDEST_TORCH", "99.0")
     with pytest.raises(gradsan.GradsanError, match=r"needs PyTorch 99\.0 or later"):
         gradsan.watch().start()
     assert "data" not in vars(torch.Tensor)

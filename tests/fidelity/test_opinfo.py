@@ -89,7 +89,8 @@ def observe(form, op, sample):
         except Exception as error:
             text = str(error)
             outcome = PYTORCH_SENTENCE if text.startswith(PYTORCH_SENTENCE) else (type(error), text)
-    issued = [(str(warning.message), warning.filename, warning.lineno) for warning in caught]
+    # "Sparse CSR support is in beta" comes with each new tensor object, also with the alias that a save is.
+    issued = {(str(each.message), each.filename, each.lineno) for each in caught if "beta" not in str(each.message)}
     return outcome, [described(tensor)[: None if values else 3] for tensor in tensors(inputs)], issued
 
 

@@ -22,6 +22,8 @@ _RELAYS = (
     *("TBackward", "Transpose", "Permute", "Cat", "Stack", "Sum"),
 )
 
+_use_count = C.TensorBase._use_count
+
 
 @contextmanager
 def watching() -> Iterator[None]:
@@ -60,7 +62,7 @@ def run(call: Callable[[], Any], gradients: Sequence[tuple[Tensor, int]], edited
 def _is_held_elsewhere(gradient: Tensor, usual: int) -> bool:
     if type(gradient) is not Tensor or not memory.is_dense(gradient):
         return False
-    if gradient._use_count() > usual:
+    if _use_count(gradient) > usual:
         return True
     storage = gradient.untyped_storage()
     if memory.Window.of(gradient).extent != (0, storage.nbytes()):
@@ -68,7 +70,7 @@ def _is_held_elsewhere(gradient: Tensor, usual: int) -> bool:
     base = gradient._base
     # Each tensor on the storage holds it, and so does its Python object. A view holds its base, and so do we.
     others = C._storage_Use_Count(storage._cdata) - 2 - (base is not None)
-    return bool(others > 0 or (base is not None and base._use_count() > 2))
+    return bool(others > 0 or (base is not None and _use_count(base) > 2))
 
 
 def _examine(guard: Save) -> list[backward.Found]:

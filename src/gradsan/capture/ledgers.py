@@ -74,7 +74,8 @@ class Save:
             with C.DisableTorchFunction():
                 return cls.of(tensor, stack, holder, name)
         save = cls()
-        save.tensor = tensor if tensor.is_leaf else alias_of(tensor)
+        held_anyway = holder is Holder.CTX or holder is Holder.CHECKPOINT
+        save.tensor = tensor if held_anyway or tensor.is_leaf else alias_of(tensor)
         save.version = -1 if tensor.is_inference() else save.tensor._version
         save.stack, save.source, save.holder, save.name, save.suspect = stack, id(tensor), holder, name, True
         return save

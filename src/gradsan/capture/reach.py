@@ -84,7 +84,7 @@ def _members(parent: Any) -> list[tuple[Any, Any, Any]]:
 
 def _module_members(module: Module) -> list[tuple[Any, Any, Any]]:
     state = vars(module)
-    members = [(state, name, state[name]) for name in state.keys() - _MODULE_MACHINERY]
+    members: list[tuple[Any, Any, Any]] = [(state, name, state[name]) for name in state.keys() - _MODULE_MACHINERY]
     members += _items(module._parameters) + _items(module._modules)
     if module._buffers and not (module.training and isinstance(module, _NormBase)):  # those are only written
         members += _items(module._buffers)

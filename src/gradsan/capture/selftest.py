@@ -1,17 +1,15 @@
 """Refusing a PyTorch on which capture does not work, so that an unchecked run never looks clean."""
 
 import torch
-from torch.torch_version import TorchVersion
 
 from gradsan.errors import GradsanError
 
-OLDEST_TORCH = (2, 4)
+OLDEST_TORCH = "2.4"
 
 
 def require_supported_torch() -> None:
-    if TorchVersion(torch.__version__) < OLDEST_TORCH:
-        oldest = ".".join(map(str, OLDEST_TORCH))
-        raise GradsanError(f"gradsan needs PyTorch {oldest} or later, and this is {torch.__version__}")
+    if torch.__version__ < OLDEST_TORCH + ".dev0":  # it compares as a version
+        raise GradsanError(f"gradsan needs PyTorch {OLDEST_TORCH} or later, and this is {torch.__version__}")
 
 
 def check_capture() -> None:

@@ -32,7 +32,7 @@ class Twin(NamedTuple):
 
 class Shadow(TorchDispatchMode):
     def __init__(self, changed: list[Save]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._twins: WeakKeyDictionary[UntypedStorage, Twin] = WeakKeyDictionary()
         self.rewritten: WeakSet[UntypedStorage] = WeakSet()
         with quiet():

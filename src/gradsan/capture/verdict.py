@@ -36,7 +36,7 @@ def _judge(save: Save, live: Tensor, tripped: bool) -> Tensor:
             raise RuntimeError(faults.sentence(save, live))
         return live
     right = save.snapshot.values if save.snapshot else None
-    if change is None and save.snapshot and (right is not None or save.snapshot.over_limit):
+    if change is None and save.snapshot and save.snapshot.over_limit:  # only the version tripped
         right, found = live, [each._replace(why_no_copy="") for each in found]
     call = backward.current()
     if call is None:

@@ -72,7 +72,7 @@ def preserve(saves: list[Save], storage: UntypedStorage) -> None:
         if save.snapshot is None and not (save.holder is Holder.NODE and save.tensor._version != save.version):
             tensor = save.tensor_on(storage)
             plain = memory.is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
-            window = memory.Window.of(tensor) if plain else id(save)
+            window = (id(tensor.untyped_storage()), memory.Window.of(tensor)) if plain else id(save)
             save.snapshot = taken[window] = taken.get(window) or Snapshot(tensor)
 
 

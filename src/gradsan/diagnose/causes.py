@@ -28,6 +28,8 @@ def code_of(fault: Fault, sharing: Sharing) -> Code:
     if not fault.writes:
         return Code.NUMPY_WRITE if fault.outside and fault.silent else Code.UNKNOWN_WRITE
     write = fault.writes[0]
+    if _inside(write, "DistributedDataParallel._sync_"):  # raises or not, by release
+        return Code.DDP_BUFFER_BROADCAST
     return _silent(fault, write, sharing) if fault.silent else _raised(fault, write, sharing)
 
 
@@ -51,8 +53,6 @@ def _silent(fault: Fault, write: WriteEvent, sharing: Sharing) -> Code:
 def _raised(fault: Fault, write: WriteEvent, sharing: Sharing) -> Code:
     kind = fault.tensor.kind if fault.tensor else "tensor"
     form = syntax.written_at(frames[-1]).form if (frames := shown(write.frames)) else "unknown"
-    if _inside(write, "DistributedDataParallel._sync_"):
-        return Code.DDP_BUFFER_BROADCAST
     if write.op == "embedding_renorm_":
         return Code.EMBEDDING_MAX_NORM
     if fault.carried_from and (kind != "tensor" or is_step(write)):

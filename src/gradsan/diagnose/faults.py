@@ -120,7 +120,7 @@ def _origins(code: Code, fault: Fault) -> list[Site]:
             sites += origins.constructor(module, near, "`inplace=True` is set here", "inplace")
         elif write.op == "embedding_renorm_" and write.modules and "Embedding" in write.modules[0].type:
             sites += origins.constructor(write.modules[0], near, "`max_norm` is set here", "max_norm")
-        elif code is Code.DDP_BUFFER_BROADCAST and write.modules:
+        elif write.modules and write.modules[0].type == "DistributedDataParallel":
             sites += origins.constructor(write.modules[0], near, "broadcasts the buffers at each forward")
     if code is Code.STALE_GRAPH and fault.carried_from != fault.used_at:
         sites += _site(fault.carried_from, "this earlier backward kept the graph")

@@ -159,7 +159,7 @@ def assigned_to(scope: ast.AST, name: str) -> list[ast.expr]:
     values = [value for target, value in _assignments(ast.walk(scope)) if ast.unparse(target) == name]
     for node in ast.walk(scope):
         match node:
-            case ast.Call(func=ast.Attribute(attr="register_buffer"), args=[ast.Constant(value=key), value, *_]):
+            case ast.Call(func=ast.Attribute(attr="register_buffer"), args=[ast.Constant(value=str(key)), value, *_]):
                 values += [value] if name == f"self.{key}" else []
     return values
 

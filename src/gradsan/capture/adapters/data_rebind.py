@@ -2,6 +2,7 @@
 
 from sys import _getframe
 from types import FrameType
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -28,18 +29,29 @@ def _set_data(tensor: Tensor, other: Tensor) -> None:
         return
     frame = _getframe(2)
     with ledgers.lock, quiet():
-        if _is_same_window(tensor, other):  # `p.data -= x` ends by assigning what it has just written
-            saves = []
-        else:
-            saves = [save for _, ledger in stakes for save in ledger.saves() if save.source == id(tensor)]
+        # `p.data -= x` ends by assigning what it has just written.
+        resting = [] if _is_same_window(tensor, other) else [save for _, ledger in stakes for save in ledger.saves()]
+        saves = [save for save in resting if _is_of(save, tensor)]
+        if resting or any(ledger.frozen for _, ledger in stakes):
             _before(tensor, saves, frame)
     _DATA.__set__(tensor, other)
     with ledgers.lock, quiet():
         for save in saves:
             if save.holder is not Holder.HOOKS and save.tensor is not tensor:
                 save.rebound = tensor.detach()
-        for storage in memory.storages(tensor) if saves else ():
-            ledgers.ledger_of(storage).follow(saves)
+        for ledger in map(ledgers.ledger_of, memory.storages(tensor) if resting else ()):
+            ledger.follow(saves)
+            for save in resting:  # a view keeps the old memory, but writes to the new still move its version
+                if save.holder is Holder.NODE and save not in saves and save.version == tensor._version:
+                    ledger.add(ref(save))
+
+
+def _is_of(save: Save, tensor: Tensor) -> bool:
+    if save.source != id(tensor):
+        return False
+    if save.holder is Holder.HOOKS or save.tensor is tensor or save.rebound is not None:
+        return True
+    return not tensor.is_leaf and _is_same_window(tensor, save.tensor)  # or else the id has been used again
 
 
 def _before(tensor: Tensor, saves: list[Save], frame: FrameType) -> None:
