@@ -63,7 +63,7 @@ def _raised(fault: Fault, write: WriteEvent, sharing: Sharing) -> Code:
         return Code.STEP_BEFORE_BACKWARD
     if origins.in_place_module(write) or form == "flag":
         return Code.INPLACE_FLAG
-    if write.channel is Channel.OUT_ARGUMENT and form == "out":
+    if form == "out":
         return Code.OUT_ARGUMENT
     if kind in ("parameter", "buffer"):
         return Code.PARAMETER_UPDATE if kind == "parameter" else Code.BUFFER_UPDATE
