@@ -152,7 +152,7 @@ def _without_history(error: LoggedError, saver: str) -> Reading:
     causes.insert(0 if message.versions and (not message.versions[0] or message.writes > 2) else 2, _BUFFER)
     frames = [*error.frames, *(error.forward.frames if error.forward else ())]
     distributed = error.ranks or any(re.search(r"distributed|ddp|multiprocessing", frame.file) for frame in frames)
-    if len(message.shape or (0,)) == 1 and ("batchnorm" in ops.canonical(saver) or (distributed and not saver)):
+    if len(message.shape or (0,)) == 1 and ("batchnorm" in ops.canonical(saver) or not saver):
         causes.insert(0 if distributed else 1, _DDP)
     return Reading(
         f"a weight, a buffer or an input{of_saver}", "it has no grad_fn, so no recorded op made or wrote it", causes[:3]

@@ -30,6 +30,7 @@ class Trace:
     node: str = ""  # for anomaly mode's traceback of the forward call: the node that failed
     frames: list[Frame] = field(default_factory=list)
     process: str = ""
+    headless: bool = False
 
 
 @dataclass
@@ -62,7 +63,9 @@ class _Reader:
         elif found["traceback"]:
             self._open[line.process] = self._raised[line.process] = trace
         elif found["closed"]:
-            self._open.pop(line.process, None)
+            closed = self._open.pop(line.process, None)
+            if closed and closed.headless:  # only anomaly mode ends a traceback so; its first line was not pasted
+                self._warned.append(self._raised.pop(line.process, closed))
         elif found["nan"]:
             self._warned.clear()
         else:
@@ -70,7 +73,7 @@ class _Reader:
 
     def frame(self, frame: Frame, line: Line) -> None:
         if line.process not in self._open:
-            self._open[line.process] = self._raised[line.process] = Trace()
+            self._open[line.process] = self._raised[line.process] = Trace(process=line.process, headless=True)
         self._open[line.process].frames.append(frame)
 
     def message(self, found: Found, line: Line) -> None:
@@ -127,7 +130,7 @@ def merged(errors: Iterable[LoggedError]) -> list[LoggedError]:
         ]
         first = faults.setdefault((message.refusal, canonical(message.node or ""), message.dtype, *places), error)
         if first is not error:
-            first.count += bool(error.frames or error.ranks or not (first.frames or error.cut_short))
+            first.count += error.count if error.frames or error.ranks or not (first.frames or error.cut_short) else 0
             first.ranks |= error.ranks
             first.cut_short &= error.cut_short
             first.message = first.message.completed(message)
@@ -137,6 +140,7 @@ def merged(errors: Iterable[LoggedError]) -> list[LoggedError]:
         if fuller:
             fuller.message = fuller.message.completed(error.message)
             fuller.ranks |= error.ranks
+            fuller.count += error.count if error.frames or error.ranks else 0
         else:
             kept.append(error)
     order = {id(error): index for index, error in enumerate(faults.values())}

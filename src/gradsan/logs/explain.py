@@ -16,6 +16,7 @@ from gradsan.logs.lines import cleaned
 from gradsan.logs.scan import Scan
 from gradsan.logs.suspects import Lineup, Reader
 from gradsan.render.text import counted
+from gradsan.source.flow import project
 from gradsan.source.owners import Owner, owner
 
 _MOST_FAULTS = 50
@@ -23,6 +24,7 @@ _FURTHER_BYTES = 3 << 20  # of source outside the tracebacks, read while no susp
 
 
 def explain(stream: IO[bytes], name: str, source: str | None, config: Config) -> Report:
+    project.forget()
     scan, has_code = Scan(stream), False
     errors: list[LoggedError] = []
     for passage in scan:
@@ -33,7 +35,7 @@ def explain(stream: IO[bytes], name: str, source: str | None, config: Config) ->
         problem = "is a binary file, not a log" if scan.binary else "holds no in-place error of PyTorch's"
         hint = "; unpack it if it is compressed" if scan.binary else ""
         raise GradsanError(f"{name} {problem}{hint}")
-    warnings = [f"{counted(scan.unread, 'further repeat')} of these messages were not read"] if scan.unread else []
+    warnings = [f"{counted(scan.unread, 'further repeat')} of these messages were not read"] if scan.unread > 0 else []
     if any(error.frames or error.forward for error in errors):
         previews = [error for error in errors if error.cut_short and not (error.frames or error.forward or error.ranks)]
         errors = [error for error in errors if not any(error is preview for preview in previews)]

@@ -29,6 +29,8 @@ _NOT_SOURCE = re.compile(
     r"\s*(?:[\^~]+\s*$|\w*(?:Error|Warning|Exception)\b|Traceback |\((?:function|Triggered|print_))"
 )
 _DIGITS = str.maketrans("", "", "0123456789")
+_REST_OF_NAME = re.compile(r"\w*>?(?<=.)")
+_MOST_WRAPS = 4
 _LONGEST_FRAME = 400
 _REACH = 64  # lines from a frame to its source, when ranks interleave
 
@@ -38,7 +40,8 @@ def frames(lines: Sequence[Line]) -> Iterator[tuple[int, Frame]]:
     for index, line in enumerate(lines):
         text = line.text
         if "File" in text and _OPENS_PLAIN.search(text):
-            yield from ((index, frame) for frame in _plain(lines, index))
+            if frame := _plain(lines, index):
+                yield index, frame
         elif (" in " in text or "In[" in text) and len(text) < _LONGEST_FRAME:
             matches = filter(None, (pattern.match(text) for pattern in _OTHERS))
             yield from ((index, _with_context(found, _following(lines, index))) for found in islice(matches, 1))
@@ -49,19 +52,18 @@ def _following(lines: Sequence[Line], index: int) -> Iterator[str]:
     return (line.text for line in lines[index + 1 : index + _REACH] if line.process == lines[index].process)
 
 
-def _plain(lines: Sequence[Line], index: int) -> Iterator[Frame]:
+def _plain(lines: Sequence[Line], index: int) -> Frame | None:
     text, last = lines[index].text, index
-    while not (found := list(_PLAIN.finditer(text))):  # wrapped, perhaps
-        last += 1
-        if last > index + 2 or last == len(lines) or _OPENS_PLAIN.search(lines[last].text):
-            return
-        text += lines[last].text
-    for frame, following in zip(found, [*found[1:], None], strict=True):
-        source = text[frame.end() : following.start() if following else None]  # where a paste lost its line breaks
-        if not source.strip() and not following:
-            source = _without_prefix(next(_following(lines, last), ""), text[: frame.start()])
-        usable = not (_NOT_SOURCE.match(source) or _OPENS_PLAIN.search(source))
-        yield Frame(frame["file"], int(frame["line"]), function=frame["function"], text=source.strip() * usable)
+    for following in lines[index + 1 : index + 1 + _MOST_WRAPS]:
+        whole = _PLAIN.search(text) and not _REST_OF_NAME.fullmatch(following.text)
+        if whole or _OPENS_PLAIN.search(following.text):
+            break
+        text, last = text + following.text, last + 1
+    if not (found := _PLAIN.search(text)):
+        return None
+    source = text[found.end() :].strip() or _without_prefix(next(_following(lines, last), ""), text[: found.start()])
+    usable = not (_NOT_SOURCE.match(source) or _OPENS_PLAIN.search(source))
+    return Frame(found["file"], int(found["line"]), function=found["function"], text=source.strip() if usable else "")
 
 
 def _without_prefix(text: str, prefix: str) -> str:

@@ -9,6 +9,7 @@ _ESCAPES = re.compile(
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufeff]")
 _BRACKETED = r"\[(?:rank|default)(\d{1,6})\]: ?"
 _GLUED = re.compile(r"(?<=[^\s\]:])(?=\[(?:rank|default)\d{1,6}\]:)")
+_LOST_BREAK = re.compile(r'(?=File "|Traceback \(most|\(function |\(Triggered|\bRuntimeError|\^\^\^+ )')
 # torchrun, srun, mpirun, Ray, a rendered R page, pytest and a quoted reply.
 _PREFIX = re.compile(
     rf"(?:[^\[\n]{{0,48}}?{_BRACKETED}| {{0,4}}(\d{{1,5}}): (?=.)|"
@@ -39,6 +40,9 @@ def attributed(lines: list[str]) -> list[Line]:
     for line in lines:
         if "\\n" in line and 'File \\"' in line:  # a traceback in a JSON string
             found += attributed(line.replace('\\"', '"').split("\\n"))
+            continue
+        if line.count('File "') > 1 and "]:" not in line:  # a paste that lost its line breaks
+            found += [Line(part[:_LONGEST_LINE], "") for part in _LOST_BREAK.split(line)]
             continue
         line = line[-_LONGEST_LINE:]
         for part in _GLUED.split(line) if "]:" in line else (line,):

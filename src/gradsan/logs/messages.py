@@ -26,7 +26,7 @@ _REFUSALS = re.compile(
     r"|(?P<overlap>unsupportedoperation:(?:morethanoneelement|someelements).{20,60}?singlememorylocation)"
 )
 _TYPE = re.compile(
-    r"torch\.(?:(?P<module>\w+)\.)?(?:sparse\.)?(?P<legacy>\w+)Tensor"
+    r"torch\.(?:(?P<module>\w+)\.)?(?:sparse\.)?(?P<legacy>\w+)Tensor\d*"
     r"|(?:Sparse|Nested(?:Tensor)?|Autograd)?(?P<backend>CPU|CUDA|MPS|XLA|XPU|HPU|HIP|NPU|npu|Meta|Lazy|privateuseone)(?P<scalar>\w+)Type"
 )
 _DTYPES = {

@@ -4,6 +4,7 @@ import codecs
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import IO
 
 WHOLE = 1 << 20  # a log up to this size is one passage
@@ -37,23 +38,28 @@ class Scan:
             yield _decoded(buffer)
             return
         searched = 0
-        spans: list[list[int]] = []
-        for chunk in (chunk for source in (chunks, [b""]) for chunk in source):
+        spans: list[tuple[int, int]] = []
+        for chunk in chain(chunks, [b""]):
             limit = max(searched, len(buffer) - _AFTER) if chunk else len(buffer)
-            for hit in self._hits(buffer, searched, limit):
-                if spans and hit - _BEFORE <= spans[-1][1]:
-                    self._room -= hit + _AFTER - spans[-1][1]
-                    spans[-1][1] = hit + _AFTER
-                else:
-                    self._room -= _BEFORE + _AFTER
-                    spans.append([max(0, hit - _BEFORE), hit + _AFTER])
+            self._widen(spans, self._hits(buffer, searched, limit))
             # A passage that the next hit could extend waits for it, unless it has grown as large as a chunk.
-            while spans and (not chunk or spans[0][1] < limit - _BEFORE or spans[0][1] - spans[0][0] > _CHUNK):
+            cut = max(0, limit - _BEFORE)
+            while spans and (not chunk or spans[0][1] < cut or spans[0][1] - spans[0][0] > _CHUNK):
                 start, end = spans.pop(0)
+                self.unread -= sum(buffer.count(needle, start, end) for needle in _ERRORS)
                 yield _decoded(buffer[start:end])
-            cut = max(0, min([limit - _BEFORE, *(start for start, _ in spans)]))
+                cut = max(cut, min(end, limit))
+            cut = min([cut, *(start for start, _ in spans)])
             buffer, searched = buffer[cut:] + chunk, limit - cut
-            spans = [[start - cut, end - cut] for start, end in spans]
+            spans = [(start - cut, end - cut) for start, end in spans]
+
+    def _widen(self, spans: list[tuple[int, int]], hits: Iterator[int]) -> None:
+        for hit in hits:
+            start = end = max(0, hit - _BEFORE)
+            if spans and start <= spans[-1][1]:
+                start, end = spans.pop()
+            spans.append((start, hit + _AFTER))
+            self._room -= hit + _AFTER - end
 
     def _chunks(self) -> Iterator[bytes]:
         chunk = self.stream.read(_CHUNK)
@@ -75,11 +81,10 @@ class Scan:
                 at = buffer.find(needle, at + 1, end + len(needle) - 1)
         for at, needle in sorted(hits):
             message = buffer[at : at + _LONGEST_MESSAGE].partition(b"\n")[0].translate(None, b"0123456789")
+            self.unread += needle in _ERRORS
             if self._room > 0 and self._seen[message] < _REPEATS:
                 self._seen[message] += 1
                 yield at
-            else:
-                self.unread += needle in _ERRORS
 
 
 def _decoded(passage: bytes) -> str:

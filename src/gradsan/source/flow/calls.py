@@ -115,7 +115,7 @@ def _enter(run: Interpreter, function: Function, call: Call) -> Value:
     _bind(run, function.node.args, call, scope)
     enabled = run.tape.grad_enabled
     if marks:
-        run.tape.grad_enabled = "enable_grad" in marks or (enabled and not NO_GRAD.search(marks))
+        run.tape.grad_enabled = "enable_grad" in marks or (enabled and not _runs_without_grad(run, function, marks))
     run.stack.append(function)
     body = function.node.body
     result = run.execute(body, scope) if isinstance(body, list) else run.evaluate(body, scope)
@@ -123,6 +123,12 @@ def _enter(run: Interpreter, function: Function, call: Call) -> Value:
     if marks:
         run.tape.grad_enabled = enabled
     return scope.yielded or result or NONE  # type: ignore[return-value]
+
+
+def _runs_without_grad(run: Interpreter, function: Function, marks: str) -> bool:
+    own = (names.look_up(run, name, function.closure) for name in marks.split() if name.isidentifier())
+    texts = (found.closure.source.text(found.node) for found in own if isinstance(found, Function))
+    return NO_GRAD.search(marks) is not None or any("no_grad" in text for text in texts)
 
 
 def _is_bookkeeping(focus: Source, function: Function, call: Call) -> bool:

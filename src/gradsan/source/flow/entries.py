@@ -12,11 +12,13 @@ from gradsan.source.flow.project import Definition, Source, top_level
 from gradsan.source.flow.values import TRUE, Call, Class, Const, Instance, Value, tensors_in, unknown
 
 _STARTS = re.compile(
-    r"def (?:forward|training_step|\w*loss)|backward\(|autograd\.grad|Sequential|requires_grad|__main__"
+    r"def (?:forward|training_step|\w*loss)|backward\(|autograd\.grad|Sequential|requires_grad"
+    r"|__main__|(?m:^\S.*nn\.[A-Z]\w+\()"
 )
 _TRAINS = re.compile(r"backward\(|autograd\.grad\(|requires_grad(?:_\(\)|_\(True|=True)")
 _CALLS_BACKWARD = re.compile(r"backward\(|autograd\.grad\(")
 _BUILDS = re.compile(r"Sequential.*(?:inplace|True)|inplace.*Sequential", re.DOTALL)
+_ACTIONS = (ast.For, ast.While, ast.With, ast.Expr, ast.Assign, ast.AugAssign)
 _CALLED = re.compile(r"(?<![\w.])(\w+)\(")
 _DIFFERENTIATED = re.compile(r"forward(_train)?|training_step|\w*loss(es)?(_fn|_func)?")  # by whoever calls it
 _NEVER_NEEDS_GRAD = re.compile(r"target|label|gt|true|truth|mask|ids?$|ind(ex|ic)|idx|batch|len|size|shape|pos|^[yt]$")
@@ -28,11 +30,7 @@ class Entry:
     source: Source
     cls: ast.ClassDef | None = None
     function: Definition | None = None  # with neither, the file runs as a script
-
-    @property
-    def trains(self) -> bool:
-        """Whether it is a program, as against a part of a model."""
-        return self.function is None or _CALLS_BACKWARD.search(self.source.text(self.function)) is not None
+    trains: bool = False  # it is a program, as against a part of a model
 
     def run(self, run: Interpreter, twice: bool) -> None:
         """With `twice`, it is called again before backward, in the doubt that any caller does so."""
@@ -102,11 +100,13 @@ def could_start(text: str) -> bool:
 
 def entries(source: Source, roots: Sequence[str], thorough: bool) -> Iterator[Entry]:
     """With `thorough`, also the functions that nothing suggests are ever differentiated."""
-    scripted = any(
-        isinstance(s, ast.For | ast.While | ast.With | ast.Expr | ast.Assign) for s in top_level(source.tree.body)
+    script = [s for s in top_level(source.tree.body) if isinstance(s, _ACTIONS)]
+    writes = any(source.may_write([statement]) for statement in script) and "torch" in source.text()
+    trains = any(not isinstance(s, ast.Assign) and not _is_docstring(s) for s in script) and _reaches(
+        _trains, source, None, roots, 1
     )
-    if scripted and (thorough or _BUILDS.search(_script_text(source)) or _reaches(_trains, source, None, roots, 1)):
-        yield Entry(source)
+    if trains or writes or (script and thorough):
+        yield Entry(source, trains=trains or thorough)
     for statement in top_level(source.tree.body):
         cls = statement if isinstance(statement, ast.ClassDef) else None
         starts = []
@@ -117,11 +117,14 @@ def entries(source: Source, roots: Sequence[str], thorough: bool) -> Iterator[En
                 if wanted or (not cls and _BUILDS.search(text)) or (thorough and source.may_write(function.body)):
                     starts.append(function)
         if starts and _reaches(_writes, source, statement, roots, 2):
-            yield from (Entry(source, cls, function) for function in starts)
+            yield from (
+                Entry(source, cls, function, _CALLS_BACKWARD.search(source.text(function)) is not None)
+                for function in starts
+            )
 
 
-def _script_text(source: Source) -> str:
-    return "".join(source.text(s) for s in source.tree.body if not isinstance(s, Definition | ast.ClassDef))
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
 def _trains(source: Source, node: ast.stmt | None) -> bool:

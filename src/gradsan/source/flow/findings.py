@@ -16,6 +16,7 @@ _MADE_IN = {
     "load_state_dict": "Module._load_from_state_dict",
     "broadcast": "DistributedDataParallel._sync_buffers",
 }
+_HOLDERS = {"": events.Holder.NODE, "recomputed": events.Holder.RECOMPUTATION, "reread": events.Holder.CHECKPOINT}
 _SILENT_STEP = "_fused_step"
 
 
@@ -49,7 +50,8 @@ def of_conflict(
         field="input" if save.role.isdecimal() else save.role,
         requires_grad=save.tensor.history.grad is not Grad.NO,
         versions=versions,
-        silent=writes[0].silent,
+        holder=_HOLDERS[save.checkpointed],
+        silent=writes[0].silent or bool(save.checkpointed),
         carried_from=frames_of(conflict.carried_from) if _is_stale(conflict, writes[0]) else (),
     )
     return faults.diagnose(fault)

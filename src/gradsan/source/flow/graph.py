@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, Literal
 
@@ -102,6 +102,7 @@ class Save:
     version: int
     order: int  # among all saves
     producer: Node | None  # the tensor's grad_fn then
+    checkpointed: Literal["", "recomputed", "reread"] = ""  # what a checkpoint does in place of keeping it
 
 
 @dataclass(slots=True, eq=False)
@@ -168,6 +169,7 @@ class Tape:
         self.grad_enabled = True
         self.doubts = 0  # reasons, now in force, not to be sure of anything
         self.cut_loops = 0  # running loops of which only the first rounds are followed
+        self.kept_graphs = 0
         self.parameters: list[Tensor] = []
         self.saves: list[Save] = []
         self.writes: list[Write] = []
@@ -207,6 +209,18 @@ class Tape:
         node.saves.append(save)
         self.saves.append(save)
 
+    def forget_since(self, first_save: int, inputs: Sequence[Tensor]) -> None:
+        """As a checkpoint does: what was computed inside is computed again, and so is safe from later writes."""
+        kept = {tensor.memory for tensor in inputs}
+        for save in self.saves[first_save:]:
+            tensor = save.tensor
+            if tensor.memory in kept:
+                continue
+            computed = save.role == "result" or (save.producer and not save.producer.leaf) or not tensor.known
+            save.checkpointed = "recomputed" if computed else "reread"
+            if computed:
+                save.tensor = replace(tensor, memory=Memory(writes=tensor.memory.writes[:]))
+
     def write(self, write: Write) -> None:
         write.order, write.repeated = len(self.writes) + 1, self.cut_loops > 0
         write.sure &= not self.doubts
@@ -224,7 +238,8 @@ class Tape:
     ) -> None:
         starts = [tensor.history.node for tensor in roots if tensor.history.node]
         nodes = list(_ancestors(starts, sure_only=False))
-        sure = set(_ancestors(starts, sure_only=True))
+        sure = set() if self.doubts else set(_ancestors(starts, sure_only=True))
+        self.kept_graphs += retain
         if inputs is not None:
             targets = {tensor.history.node for tensor in inputs if tensor.history.node}
             needed = _descendants(targets, nodes)

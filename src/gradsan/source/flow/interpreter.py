@@ -105,12 +105,16 @@ class Interpreter:
         """The items, with the loop noted as running."""
         self.loops += 1
         self.tape.cut_loops += not items.exact
+        kept_graphs = self.tape.kept_graphs
         try:
             for item in items.items[:]:
                 yield item
                 if self.budget < 0:
                     self.tape.doubts += 1  # what the other rounds would have done stays undone
-                    break
+                    return
+            # A state that starts as zeros makes the first step save no weight, so a stale graph takes three.
+            if self.tape.kept_graphs > kept_graphs and not items.exact and items.items:
+                yield items.items[-1]
         finally:
             self.loops -= 1
             self.tape.cut_loops -= not items.exact
@@ -162,6 +166,11 @@ class Interpreter:
         result = operators.binary(self, node.op, left, self.evaluate(node.value, scope), at, in_place=True)
         operators.set_item(self, container, key, result, at)
 
+    def _delete(self, node: ast.Delete, scope: Scope) -> None:
+        for target in node.targets:
+            if isinstance(target, ast.Subscript):
+                operators.delete_item(self.evaluate(target.value, scope), self.evaluate(target.slice, scope))
+
     def _expression(self, node: ast.Expr, scope: Scope) -> None:
         self.evaluate(node.value, scope)
 
@@ -196,7 +205,7 @@ class Interpreter:
                 self.tape.grad_enabled = manager.enabled
             elif calls.NO_GRAD.search(dotted(item.context_expr)):
                 self.tape.grad_enabled = False
-            elif isinstance(manager, GradMode) or (isinstance(manager, Instance) and manager.cls):
+            elif isinstance(manager, GradMode | Instance) or "raises" in dotted(item.context_expr).lower():
                 doubts = 1
             if item.optional_vars:
                 self.bind(item.optional_vars, unknown(), scope)
@@ -235,6 +244,7 @@ _HANDLERS: dict[type, Callable[[Interpreter, Any, Scope], Exit]] = {
     ast.Assign: Interpreter._assign,
     ast.AnnAssign: Interpreter._assign,
     ast.AugAssign: Interpreter._augment,
+    ast.Delete: Interpreter._delete,
     ast.Expr: Interpreter._expression,
     ast.Return: Interpreter._return,
     ast.Raise: lambda *_: unknown(),

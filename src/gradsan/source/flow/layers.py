@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 WEIGHTS = "<weights>"  # the part of an unknown value that stands for its parameters, should it be a model
 _BROADCAST = "<broadcast>"
+_RECONFIGURES = re.compile("inplace|requires_grad|setattr")  # unlike the usual initialisation of weights
 _LISTS = ("nn.Sequential", "nn.ModuleList", "nn.ParameterList")
 _RETURN_SELF = frozenset({"to", "cuda", "cpu", "float", "double", "half", "bfloat16", "apply", "type", "share_memory"})
 # Layers that are not in the table and save as one that is.
@@ -248,6 +250,9 @@ def _call_module(run: Interpreter, module: Instance, name: str, call: Call) -> V
             )
         case "register_full_backward_hook" | "register_full_backward_pre_hook":
             module.hooked = call.at
+        case "apply" if isinstance(first, Function) and _RECONFIGURES.search(first.closure.source.text(first.node)):
+            for inner in [value for value in _contents(module, set()) if isinstance(value, Instance)]:
+                run.call(first, Call(call.at, [inner]))
         case "manual_backward":
             return backward(run, call)
         case "optimizers":
@@ -277,7 +282,9 @@ def _leaves(value: Value, kind: type, depth: int = 4) -> Iterator[Value]:
 
 def distribute(run: Interpreter, call: Call) -> Value:
     module = call.get(0, "module")
-    if isinstance(module, Instance) and call.kwargs.get("broadcast_buffers") is not FALSE:
+    if isinstance(module, Instance) and FALSE not in map(
+        call.kwargs.get, ("broadcast_buffers", "forward_sync_buffers")
+    ):
         module.attributes[_BROADCAST] = Const(Layer("DistributedDataParallel", call.at))
     return module
 

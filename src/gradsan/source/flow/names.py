@@ -198,6 +198,8 @@ def _tensor_attribute(run: Interpreter, tensor: Tensor, name: str, at: Place) ->
 
 def set_attribute(run: Interpreter, target: Value, name: str, value: Value) -> None:
     if isinstance(target, Instance):
+        if (old := target.attributes.get(name)) and old in target.children.items:  # a Sequential's named layer
+            target.children.items[target.children.items.index(old)] = value
         target.attributes[name] = value
         if isinstance(value, Tensor) and value.memory.kind != "tensor":
             value.memory.name = value.memory.name or name

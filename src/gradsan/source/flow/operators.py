@@ -249,3 +249,14 @@ def set_item(run: Interpreter, container: Value, key: Value, value: Value, at: P
             items[index] = value
         else:
             items[:] = [run.tensors.opaque("", Call(at, [*items, value])) for _ in items]
+
+
+def delete_item(container: Value, key: Value) -> None:
+    items, index = container.children if isinstance(container, Instance) else container, constant(key)
+    if isinstance(items, Map):
+        items.items.pop(key_of(key), None)
+    elif isinstance(items, Seq):
+        try:
+            del items.items[slice(*index) if isinstance(index, Span) else index]
+        except (IndexError, TypeError, ValueError):
+            items.items[:] = [unknown() for _ in items.items]

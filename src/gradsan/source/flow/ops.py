@@ -67,7 +67,7 @@ def making(node: str) -> tuple[Op, ...]:
 
 
 def is_in_place_node(node: str) -> bool:
-    """Whether only an op's in-place form has this node, as with `LeakyReluBackward1` and its newer name `LeakyRelu1`."""
+    """Whether only an op's in-place form has this node, as with `LeakyReluBackward1`, or `LeakyRelu1`."""
     variant = node[-1] if node[-1:].isdecimal() else "0"
     makers = [op for op in making(canonical(node)) if any(name.endswith(variant) for name in op.nodes)]
     return bool(makers) and variant != "0" and all(op.name.endswith("_") for op in makers)

@@ -1,6 +1,7 @@
 """The source files of a project, and which of them an import names."""
 
 import ast
+import linecache
 import os
 import re
 from bisect import bisect_left
@@ -111,6 +112,13 @@ def dotted(node: ast.AST) -> str:
 def load(file: str) -> Source | None:
     tree = files.tree(file)
     return Source(file, tree) if tree else None
+
+
+def forget() -> None:
+    """Files may have changed since they were last read."""
+    linecache.clearcache()
+    load.cache_clear()
+    _locate.cache_clear()
 
 
 def imported(importer: str, module: str, level: int, roots: Sequence[str]) -> Source | None:

@@ -210,9 +210,12 @@ def _grad(run: Interpreter, call: Call) -> Value:
     return Seq([Tensor(run.tape.record("", outputs if higher else ()), known=True) for _ in inputs], exact=False)
 
 
-def _call_first(run: Interpreter, call: Call) -> Value:
+def _checkpoint(run: Interpreter, call: Call) -> Value:
     kwargs = {name: value for name, value in call.kwargs.items() if name not in ("use_reentrant", "preserve_rng_state")}
-    return run.call(call.get(0, "function"), Call(call.at, call.args[1:], kwargs, call.open_ended))
+    inner, first_save = Call(call.at, call.args[1:], kwargs, call.open_ended), len(run.tape.saves)
+    result = run.call(call.get(0, "function"), inner)
+    run.tape.forget_since(first_save, inner.tensors())
+    return result
 
 
 def _spawn(run: Interpreter, call: Call) -> Value:
@@ -251,7 +254,7 @@ _FUNCTIONS: dict[str, Callable[[Interpreter, Call], Value]] = {
     "detach": lambda run, call: run.call_method(call.get(0, "input"), "detach", Call(call.at)),
     "backward": layers.backward,
     "grad": _grad,
-    "checkpoint": _call_first,
+    "checkpoint": _checkpoint,
     "spawn": _spawn,
     "all_reduce": _all_reduce,
     "DistributedDataParallel": layers.distribute,

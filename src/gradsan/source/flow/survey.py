@@ -17,6 +17,8 @@ from gradsan.source.flow.graph import Conflict, Refusal, Tape, Write
 
 _BYTES_PER_PROCESS = 1 << 20  # with less source than this, starting a process does not pay
 _FILES_PER_TASK = 16
+_MOST_CACHED_FILES = 300
+_RARE_COLLECTIONS = (100_000, 20, 20)  # syntax trees are large and stay; the default walks them again and again
 _LARGEST_FILE = 8 << 20
 
 
@@ -58,6 +60,7 @@ def _line_of(finding: Finding) -> str:
 
 
 def survey(sources: Sequence[str], roots: Sequence[str]) -> Survey:
+    project.forget()
     total, read = Survey(), partial(_survey_files, roots=tuple(roots))
     tasks = [sources[at : at + _FILES_PER_TASK] for at in range(0, len(sources), _FILES_PER_TASK)]
     size = sum(os.path.getsize(file) for file in sources if os.path.isfile(file))
@@ -65,7 +68,7 @@ def survey(sources: Sequence[str], roots: Sequence[str]) -> Survey:
     if (processes := min(cores, len(tasks), 1 + size // _BYTES_PER_PROCESS, 32)) > 1:
         from concurrent.futures import ProcessPoolExecutor
 
-        with ProcessPoolExecutor(processes) as pool:
+        with ProcessPoolExecutor(processes, initializer=gc.set_threshold, initargs=_RARE_COLLECTIONS) as pool:
             parts: Iterable[Survey] = list(pool.map(read, tasks))
     else:
         parts = map(read, tasks)
@@ -75,14 +78,11 @@ def survey(sources: Sequence[str], roots: Sequence[str]) -> Survey:
 
 
 def _survey_files(sources: Sequence[str], roots: Sequence[str]) -> Survey:
-    made, thresholds = Survey(), gc.get_threshold()
-    gc.set_threshold(200_000, 20, 50)  # syntax trees are large and stay; the default would walk them again and again
-    try:
-        for file in sources:
-            if problem := _survey_file(file, roots, made):
-                made.unread.append(f"{file} was not checked: {problem}")
-    finally:
-        gc.set_threshold(*thresholds)
+    made = Survey()
+    for file in sources:
+        if problem := _survey_file(file, roots, made):
+            made.unread.append(f"{file} was not checked: {problem}")
+    if len(linecache.cache) > _MOST_CACHED_FILES:
         linecache.clearcache()
     return made
 

@@ -1,5 +1,6 @@
 """What an op, an index or a write does to the model of autograd."""
 
+import ast
 import re
 from collections.abc import Hashable, Sequence
 
@@ -128,7 +129,7 @@ class Tensors:
 
         expanded = next((step for step in target.aliases if step.op.startswith(("expand", "broadcast_to"))), None)
         if expanded and not _ALLOW_OVERLAP.search(write.op):
-            refuse(Code.OVERLAPPING_WRITE, expanded, expanded is target.aliases[-1] and expanded.op == "expand")
+            refuse(Code.OVERLAPPING_WRITE, expanded, expanded is target.aliases[-1] and _repeats(expanded))
         if not self.tape.grad_enabled or write.out or not (grad or views):
             return
         for step in views:
@@ -219,9 +220,9 @@ class Tensors:
         self.write(Write(target, at, name), inputs, history)
 
     def _save_indices(self, history: History, indices: Sequence[Tensor], at: Place) -> None:
-        for index in indices if history.node else ():
-            assert history.node
-            self.tape.save(history.node, index, at, "indices", sure=history.grad is Grad.YES and index.known)
+        if history.node:
+            for index in indices:
+                self.tape.save(history.node, index, at, "indices", sure=history.grad is Grad.YES and index.known)
 
     def set_requires_grad(self, tensor: Tensor, flag: Value) -> None:
         history = tensor.history
@@ -251,11 +252,17 @@ class Tensors:
         return Tensor(known=tensor.known, dtype=tensor.dtype, memory=Memory(tensor.memory.kind, tensor.memory.name))
 
 
+def _repeats(step: Alias) -> bool:
+    """`expand_as`, and an `expand` that starts with a size of 1, often change nothing."""
+    sizes = getattr(step.at.node, "args", ())
+    return step.op == "expand" and bool(sizes) and getattr(sizes[0], "value", None) != 1
+
+
 def _selects_by_list(key: Value, at: Place) -> bool:
     """Whether the index is, or holds, a list of positions, which makes indexing copy."""
     if not isinstance(key, Seq):
         return False
-    written_as_tuple = type(getattr(at.node, "slice", None)).__name__ == "Tuple"
+    written_as_tuple = isinstance(getattr(at.node, "slice", None), ast.Tuple)
     if written_as_tuple:
         return any(isinstance(item, Seq) for item in key.items)
     return not any(isinstance(item, Const) and not isinstance(item.value, int) for item in key.items)

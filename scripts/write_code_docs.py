@@ -1,0 +1,28 @@
+"""Write docs/codes.md from the catalogue that `gradsan explain CODE` prints."""
+
+from itertools import groupby
+from pathlib import Path
+
+from gradsan.codes import Code
+from gradsan.diagnose import catalogue
+
+PAGE = Path(__file__).parents[1] / "docs/codes.md"
+INTRODUCTION = """\
+<!-- Written by scripts/write_code_docs.py from src/gradsan/diagnose/catalogue.toml. Edit that file. -->
+
+# Codes
+
+Each finding has a stable code. `gradsan explain CODE` prints its entry. The examples start with:
+"""
+
+
+def page():
+    parts = [INTRODUCTION, f"```python\n{catalogue.prelude()}\n```\n"]
+    for group, entries in groupby(map(catalogue.entry, Code), lambda entry: entry.group):
+        rows = "".join(f"| [{entry.code}](#{entry.code}) | {entry.title} |\n" for entry in entries)
+        parts.append(f"| Code | {group} |\n| --- | --- |\n{rows}")
+    return "\n".join([*parts, *(catalogue.markdown(code, "##") for code in Code)])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,54 @@
+import io
+import json
+import re
+import runpy
+import traceback
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from gradsan.cli import main
+from gradsan.config import Config
+from gradsan.logs.explain import explain
+
+IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n\n"
+
+
+def pytest_generate_tests(metafunc):
+    for kind in {"faulty", "correct"} & set(metafunc.fixturenames):
+        _, *parts = re.split(r"^=== (.*)\n", Path(__file__).with_name(f"{kind}.txt").read_text(), flags=re.MULTILINE)
+        metafunc.parametrize(kind, [IMPORTS + text for text in parts[1::2]], ids=parts[::2])
+
+
+class Reading:
+    """The two commands, in this process."""
+
+    @staticmethod
+    def command(*arguments, stdin=None):
+        return CliRunner().invoke(main, arguments, input=stdin, catch_exceptions=False)
+
+    def check(self, *paths):
+        self.command("check", "--output-format", "json", "--output-file", "report.json", *paths)
+        return json.loads(Path("report.json").read_text())["findings"]
+
+    @staticmethod
+    def explain(log, source=None):
+        return explain(io.BytesIO(log if isinstance(log, bytes) else log.encode()), "job.log", source, Config())
+
+    @staticmethod
+    def crash(file):
+        """The traceback that the program dies with on plain PyTorch, if it does."""
+        try:
+            runpy.run_path(file, run_name="__main__")
+        except RuntimeError as error:
+            frames = error.__traceback__
+            while frames.tb_frame.f_code.co_filename != file:
+                frames = frames.tb_next
+            return "".join(traceback.format_exception(type(error), error, frames))
+        return ""
+
+
+@pytest.fixture
+def reading(project):
+    return Reading()
