@@ -77,8 +77,8 @@ def test_off_and_on_again_and_within_other_magics(cell):
     cell("%load_ext gradsan\n%gradsan off")
     assert cell(SILENT).value == "[2.0, 2.0]"
     cell("%gradsan on --keep-going")
-    for magic in ("%%time", "%%capture"):
-        assert "| y.data += 1" in cell(f"{magic}\n{SILENT}").text
+    assert "| y.data += 1" in cell(f"%%capture\n{SILENT}").text
+    assert cell(f"%%time\n{SILENT}").text.count("error[") == 1
 
 
 def test_a_refused_write_is_explained_after_pytorchs_error(cell):

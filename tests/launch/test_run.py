@@ -83,7 +83,12 @@ def test_forked_and_spawned_children_count_once_each(project):
 
 @posix
 def test_torchrun_ranks_merge(project):
-    write(project, "torch.distributed.init_process_group('gloo')\nstep(weight)\ntorch.distributed.barrier()")
+    rest = """
+        torch.distributed.init_process_group("gloo")
+        step(weight)
+        torch.distributed.destroy_process_group()
+    """
+    write(project, rest)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     done, report = run_json(project, "--keep-going", "--", *torchrun, *rendezvous, "main.py")
@@ -101,7 +106,10 @@ def test_a_killed_job_keeps_its_findings_and_the_source_that_ran(project):
 
 
 def test_a_long_job_shows_each_fault_once_while_it_runs(project):
-    write(project, "step(weight)\ninput()\nstep(weight)")
+    write(
+        project,
+        "import faulthandler\nfaulthandler.dump_traceback_later(120, exit=True)\nstep(weight)\ninput()\nstep(weight)",
+    )
     command = [sys.executable, "-m", "gradsan", "run", "--keep-going", "main.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
         assert launcher.stderr.readline().startswith("error[overwritten-output]")
@@ -119,7 +127,8 @@ def test_the_output_file_is_current_while_the_job_runs(project):
         import time
         assert "has not finished" in open("out.json").read()
         step(weight)
-        while "so far" not in (report := open("out.json").read()):
+        deadline = time.monotonic() + 120
+        while "so far" not in (report := open("out.json").read()) and time.monotonic() < deadline:
             time.sleep(0.05)
         print(report)
     """

@@ -43,9 +43,7 @@ def command(
     on_write = "gradsan.launch.debugger:stop_at" if debug else ""
     outcome = launch(target, settings, on_write=on_write, on_news=reporter.news)
     if debug and outcome.findings and not outcome.debugged:
-        outcome.blind_spots.append(
-            "--pdb did not stop, as the write did not happen again; put `breakpoint()` before it"
-        )
+        outcome.warnings.append("--pdb did not stop, as the write did not happen again; put `breakpoint()` before it")
     status = outcome.returncode or (FINDINGS if outcome.findings else MISUSE if outcome.failures else 0)
     try:
         reporter.finish(outcome)
@@ -100,9 +98,6 @@ def _state(finding: Finding) -> Hashable:
 
 
 def _with_help(outcome: Outcome) -> Report:
-    if outcome.findings:
-        from gradsan.fix.propose import suggest
-
-        outcome.use_sources()
-        suggest(outcome.findings)
+    outcome.use_sources()
+    outcome.propose_fixes()
     return outcome.report()

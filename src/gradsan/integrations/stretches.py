@@ -26,17 +26,15 @@ class Stretches:
         if watcher is None:
             return None
         watcher.stop()
-        if watcher.findings:
-            from gradsan.fix.propose import suggest
-
-            suggest(watcher.findings)
-        return Outcome(
+        outcome = Outcome(
             returncode=0,
             findings=watcher.findings,
             backwards=watcher.backwards,
             watched=True,
             blind_spots=list(watcher.blind_spots),
         )
+        outcome.propose_fixes()
+        return outcome
 
     def stop(self) -> None:
         """Leaves PyTorch as it was."""

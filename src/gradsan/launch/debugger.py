@@ -9,9 +9,8 @@ from types import FrameType
 
 from gradsan import render
 from gradsan.findings import Finding, Report
-from gradsan.fix.propose import suggest
 from gradsan.launch import child
-from gradsan.launch.outcome import FINDINGS
+from gradsan.launch.outcome import FINDINGS, Outcome
 
 _MARK = Path(os.environ[child.FOLDER], child.DEBUGGED)
 _visited: set[tuple[str, int]] = set()
@@ -23,7 +22,7 @@ def stop_at(frame: FrameType, finding: Finding) -> None:
     if place in _visited or not _claim_the_terminal():
         return
     _visited.add(place)
-    suggest([finding])
+    Outcome(findings=[finding]).propose_fixes()
     report = Report([finding], "stopped at this write; `c` goes on, `q` quits")
     sys.stdout.flush()
     sys.stderr.write(render.render(report, "full", colour=render.wants_colour(sys.stderr)))

@@ -71,6 +71,9 @@ class Writer:
             if len(watcher.blind_spots) > self._blind_spots:
                 self._blind_spots = len(watcher.blind_spots)
                 self._append({"blind_spots": list(watcher.blind_spots)})
+            for finding in watcher.findings[: len(self._inherited_counts)]:  # no news to the watcher when it repeats
+                if id(finding) not in self._findings and finding.count > self._inherited_counts[id(finding)]:
+                    self.add(finding)
             backwards = watcher.backwards - self._inherited_backwards
             if backwards or self._findings:
                 counters = self._open()

@@ -32,6 +32,7 @@ class Outcome:
     unwatched: list[str] = field(default_factory=list)  # why a Python could not be
     failures: list[str] = field(default_factory=list)  # of gradsan itself
     blind_spots: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     sources: dict[str, list[str]] = field(default_factory=dict)  # the findings' files, as the processes read them
 
     def use_sources(self) -> None:
@@ -39,8 +40,20 @@ class Outcome:
         for name, lines in self.sources.items():
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
 
+    def propose_fixes(self) -> None:
+        if not self.findings:
+            return
+        try:
+            from gradsan.fix.propose import suggest
+        except ImportError as error:  # libcst is compiled, and a broken build of it must not cost the report
+            self.warnings.append(f"no fixes are proposed: {error}")
+        else:
+            suggest(self.findings)
+
     def report(self) -> Report:
-        return Report(self.findings, self._summary(), [*self.failures, *self.unwatched, *self.blind_spots])
+        return Report(
+            self.findings, self._summary(), [*self.failures, *self.unwatched, *self.blind_spots, *self.warnings]
+        )
 
     def why_unchecked(self) -> str:
         """Empty if anything was checked."""

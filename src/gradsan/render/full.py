@@ -8,13 +8,13 @@ from difflib import SequenceMatcher
 from gradsan.diagnose import catalogue
 from gradsan.findings import Edit, Finding, Fix, Report, TensorInfo
 from gradsan.render import paths
-from gradsan.render.marks import marks
+from gradsan.render.marks import Mark, marks, unshown_caller
 from gradsan.render.snippets import LEAD_IN, Gutter, clipped, last_line, snippets
 from gradsan.render.summary import closing, repeats
 from gradsan.render.text import WIDTH, Line, Style, joined, printable
 from gradsan.source.owners import Owner, owner
 
-_SITE_LIMITS = {"origins": 2, "saves": 2, "aliases": 3, "writes": 4, "uses": 1}
+_SITE_LIMITS = {"origins": 2, "saves": 1, "aliases": 3, "writes": 4, "uses": 1}
 _LEFT_OUT = {"origins": "also set up at", "saves": "also saved at", "writes": "also written at"}
 _LISTED_PLACES = 8
 _DIFF_LINES = 12
@@ -37,7 +37,7 @@ def _finding(finding: Finding) -> Iterator[Line]:
     gutter = Gutter([*ends, *(last_line(mark.frame) for mark in shown)])
     yield [(f"error[{finding.code}]", Style.ERROR), (f": {finding.message}", Style.STRONG)]
     yield from snippets(shown, gutter)
-    for topic, text in _notes(finding):
+    for topic, text in _notes(finding, shown):
         yield from _note(topic, text, gutter)
     if finding.fixes:
         yield from _fix(finding.fixes[0], next((mark.frame.file for mark in shown if mark.primary), ""), gutter)
@@ -45,7 +45,9 @@ def _finding(finding: Finding) -> Iterator[Line]:
         yield from _help(catalogue.entry(finding.code).advice)
 
 
-def _notes(finding: Finding) -> Iterator[tuple[str, str]]:
+def _notes(finding: Finding, shown: list[Mark]) -> Iterator[tuple[str, str]]:
+    if caller := unshown_caller(finding, shown):
+        yield "called from", f"{paths.shown(caller.file)}:{caller.line}"
     for role, topic in _LEFT_OUT.items():
         if rest := [site.innermost for site in getattr(finding, role)[_SITE_LIMITS[role] :]]:
             places = list(dict.fromkeys(f"{paths.shown(frame.file)}:{frame.line}" for frame in rest))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gradsan.codes import Code
 from gradsan.findings import Finding, Frame, Site
-from gradsan.source.owners import package
+from gradsan.source.owners import Owner, owner, package
 
 _OPTIMIZER_CODES = (Code.STEP_BEFORE_BACKWARD, Code.FUSED_STEP)
 _DEFAULT_LABELS = {
@@ -64,6 +64,17 @@ def blocks(shown: list[Mark]) -> list[list[Mark]]:
             groups.append([mark])
     groups.sort(key=lambda group: shown.index(group[0]))  # an untimed mark does not move the group that it joined
     return [sorted(group, key=shown.index) for group in groups]
+
+
+def unshown_caller(finding: Finding, shown: list[Mark]) -> Frame | None:
+    """Where the project called the function that writes, if that is a helper which the save is not in."""
+    if not (finding.writes and finding.saves):
+        return None
+    write, save = finding.writes[0], finding.saves[0]
+    caller = next((frame for frame in write.callers if owner(frame.file) is Owner.PROJECT), None)
+    if caller is None or (write.file, write.function) == (save.file, save.function):
+        return None
+    return None if any((m.frame.file, m.frame.line) == (caller.file, caller.line) for m in shown) else caller
 
 
 def _together(one: Mark, other: Mark) -> bool:

@@ -11,7 +11,7 @@ from gradsan.source import files
 
 LEAD_IN = 24  # characters shown before the point of interest, where a line is cut
 _SPAN_LINES = 4  # of a span over several lines, the most that are shown
-_DEEPEST_INDENT = 8
+_DEEPEST_INDENT = 20
 _CUT = "..."
 
 
