@@ -124,6 +124,8 @@ def batched_gradients(device):
 
 @program
 def torchscript(device):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     scripted = torch.jit.script(network(device))
     traced = torch.jit.trace(network(device).eval(), torch.randn(6, 4, device=device))
     return train(scripted, scripted, 4), train(traced, traced), [node.kind() for node in traced.inlined_graph.nodes()]
@@ -293,7 +295,8 @@ def nested_and_selective_checkpoints(device):
 
     def loss(x):
         with torch.autograd.graph.save_on_cpu():
-            return checkpoint(inner, model(x), use_reentrant=False).add_(1)
+            x = checkpoint(model, model(x), use_reentrant=False)
+        return checkpoint(inner, inner(x), use_reentrant=False).add_(1)
 
     return train(model, loss)
 

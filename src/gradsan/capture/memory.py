@@ -81,6 +81,11 @@ class Window(NamedTuple):
         return (self.offset * self.dtype.itemsize, (self.offset + span) * self.dtype.itemsize) if span else (0, 0)
 
 
+def is_same_window(tensor: Tensor, other: Tensor) -> bool:
+    same_storage = is_dense(tensor) and is_dense(other) and tensor.untyped_storage() is other.untyped_storage()
+    return same_storage and Window.of(tensor) == Window.of(other)
+
+
 def unexpanded(tensor: Tensor) -> Tensor:
     """Without the repeats that `expand` adds."""
     strides = tensor.stride()

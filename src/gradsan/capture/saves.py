@@ -1,12 +1,10 @@
 """The saved-tensor hooks. They run for every tensor that autograd saves, so `pack` does its common case inline."""
 
-import threading
 from collections.abc import Callable
 from sys import _getframe
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import ref
 
-import torch
 from torch import Tensor
 
 from gradsan.capture import memory, outside, verdict
@@ -23,19 +21,9 @@ S = TypeVar("S", bound=Save)
 observers: list[Callable[[Save], None]] = []
 
 _FILE_AT = 8192
-_FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _dispatch_modes = C._len_torch_dispatch_stack
 _defer, _note_storage = unfiled.append, unfiled_storages.add
 _dlpack_exports, _sharing = outside.dlpack_exports, outside.sharing
-
-
-class _Unpacked(threading.local):
-    """While `saves` is a list, each save that takes the slow path is added to it, with the value handed out."""
-
-    saves: list[tuple[Save, Tensor]] | None = None
-
-
-unpacked = _Unpacked()
 
 
 @untraced
@@ -44,16 +32,12 @@ def pack(tensor: Tensor) -> Save:
         frame = _getframe(1)
     except ValueError:  # no Python called: a device thread, in a double backward
         frame = _getframe()
-    code = frame.f_code
-    if type(tensor) not in PLAIN or code is _FUNCTION_APPLY:
-        save = Save.of(tensor, stack_of(frame))
-        if code is _FUNCTION_APPLY and save.tensor is not tensor and _is_function_input(tensor, frame.f_locals):
-            save.tensor = tensor  # `ctx.saved_tensors` returns the very object
-        return enrol(save, tensor)
+    if type(tensor) not in PLAIN:
+        return enrol(Save.of(tensor, stack_of(frame)), tensor)
     save = Save()
     save.version, save.source = tensor._version, id(tensor)
     callers = frame.f_trace
-    save.stack = code, frame.f_lasti, callers if type(callers) is Callers else callers_of(frame)
+    save.stack = frame.f_code, frame.f_lasti, callers if type(callers) is Callers else callers_of(frame)
     if not tensor.is_leaf:  # keeping an output itself would keep its own node alive for good
         save.tensor = alias_of(tensor) if _dispatch_modes() else tensor.detach()
         if not (observers or _sharing or tensor._is_view() or len(unfiled) > _FILE_AT):
@@ -92,19 +76,7 @@ def unpack(save: Save) -> Tensor:
         if tensor._version == save.version:
             return tensor
     try:
-        tensor = verdict.value_for_backward(save)
+        return verdict.value_for_backward(save)
     except BaseException as error:
         hide_own_frames(error)
         raise
-    if unpacked.saves is not None:
-        unpacked.saves.append((save, tensor))
-    return tensor
-
-
-def _is_function_input(tensor: Tensor, call: dict[str, Any]) -> bool:
-    """Whether a custom Function that saves the tensor has not made it too. `call` are the variables of `apply`."""
-    with C.DisableTorchFunction():
-        if tensor._base is not None and type(tensor._base.grad_fn).__name__ == "CopySlices":
-            return False
-        untouched_argument = tensor._version == 0 and any(tensor is argument for argument in call["args"])
-        return untouched_argument or type(tensor.grad_fn) is not call["cls"]._backward_cls

@@ -4,7 +4,8 @@ import torch
 
 from gradsan.errors import GradsanError
 
-OLDEST_TORCH = "2.4"
+# Before it, a node can't be given a hook while it runs, which `probe` needs to tell a fault from a harmless write.
+OLDEST_TORCH = "2.5"
 
 
 def require_supported_torch() -> None:

@@ -69,7 +69,8 @@ def saver(fault: Fault) -> str:
     layers = [name.removesuffix(".forward") for name in inner[:below] if name.endswith(".forward")]
     if layers and layers[0] != "Sequential":
         return layers[0].lstrip("_")
-    return _bare(fault.node) if inner and inner[0] == "Function.apply" else op_name(fault.node)
+    is_custom = fault.node.endswith("Backward")  # PyTorch numbers its own nodes
+    return _bare(fault.node) if is_custom else op_name(fault.node)
 
 
 def _bare(node: str) -> str:

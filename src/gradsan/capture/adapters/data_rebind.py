@@ -30,7 +30,9 @@ def _set_data(tensor: Tensor, other: Tensor) -> None:
     frame = _getframe(2)
     with ledgers.lock, quiet():
         # `p.data -= x` ends by assigning what it has just written.
-        resting = [] if _is_same_window(tensor, other) else [save for _, ledger in stakes for save in ledger.saves()]
+        resting = (
+            [] if memory.is_same_window(tensor, other) else [save for _, ledger in stakes for save in ledger.saves()]
+        )
         saves = [save for save in resting if _is_of(save, tensor)]
         if resting or any(ledger.frozen for _, ledger in stakes):
             _before(tensor, saves, frame)
@@ -51,7 +53,7 @@ def _is_of(save: Save, tensor: Tensor) -> bool:
         return False
     if save.holder is Holder.HOOKS or save.tensor is tensor or save.rebound is not None:
         return True
-    return not tensor.is_leaf and _is_same_window(tensor, save.tensor)  # or else the id has been used again
+    return not tensor.is_leaf and memory.is_same_window(tensor, save.tensor)  # or else the id has been used again
 
 
 def _before(tensor: Tensor, saves: list[Save], frame: FrameType) -> None:
@@ -67,9 +69,3 @@ def _before(tensor: Tensor, saves: list[Save], frame: FrameType) -> None:
             save.histories += ((history, {}),)
     if saves and (watcher := session.watcher()):
         watcher.before_write(frame)
-
-
-def _is_same_window(tensor: Tensor, other: Tensor) -> bool:
-    dense = memory.is_dense(tensor) and memory.is_dense(other)
-    same_storage = dense and tensor.untyped_storage() is other.untyped_storage()
-    return same_storage and memory.Window.of(tensor) == memory.Window.of(other)

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from sys import _getframe
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.nn import Parameter
 from torch.utils._pytree import tree_map_only
 
-from gradsan.capture import backward, callbacks, faults, saves, session, stacks, verdict
+from gradsan.capture import backward, callbacks, faults, memory, saves, session, stacks, verdict, writes
+from gradsan.capture.adapters import tensor_hooks
 from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save
 from gradsan.capture.operators import tensors_in
@@ -21,6 +24,8 @@ from gradsan.diagnose.events import Holder
 from gradsan.source.owners import Owner, owner
 
 _KEPT = "_gradsan_kept"
+_ORIGINALS = "_gradsan_originals"
+_COMPILED = "CompiledFunctionBackward"
 _SAVED_TENSORS = vars(C._FunctionBase)["saved_tensors"]
 _IN_BACKWARD = 1  # references that the engine holds to an unshared gradient
 _set_attribute = C._FunctionBase.__setattr__
@@ -47,50 +52,76 @@ def install(patches: Patches) -> None:
     patches.wrap(BackwardCFunction, "apply_boxed", _run_backward)
 
 
+class Original(NamedTuple):
+    """What `ctx.saved_tensors` must give back of a saved tensor, without keeping its memory alive."""
+
+    find: Callable[[], Tensor | None]
+    version: int
+    kind: type[Tensor]
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Original":
+        find = (lambda: tensor) if isinstance(tensor, Parameter) else ref(tensor)  # `swap_tensors` refuses weakrefs
+        return cls(find, writes.version_of(tensor), type(tensor), vars(tensor))
+
+    def restore(self, unpacked: Tensor) -> Tensor:
+        tensor = self.find()
+        if tensor is not None and writes.version_of(tensor) == self.version:
+            with C.DisableTorchFunction():
+                if memory.is_same_window(tensor, unpacked):
+                    return tensor
+        if type(unpacked) is Tensor and self.kind not in memory.PLAIN and memory.is_dense(unpacked):
+            unpacked = unpacked.as_subclass(self.kind)
+        for name, value in self.attributes.items():
+            vars(unpacked).setdefault(name, value)
+        return unpacked
+
+
 @untraced
-def _keep(ctx: Any, name: str, value: object) -> None:
+def _keep(ctx: Any, name: str, value: Any) -> None:
     _set_attribute(ctx, name, value)
-    if isinstance(value, Tensor | list | tuple | dict):
-        frame = _getframe(1)
-        if owner(frame.f_code.co_filename) is not Owner.TORCH:
-            kept = vars(ctx).setdefault(_KEPT, {})[name] = []
-            for tensor in tensors_in(list(value.values()) if isinstance(value, dict) else value):
-                attribute = Attribute.of(tensor, stacks.stack_of(frame), Holder.CTX, name)
-                attribute.ctx = id(ctx)
-                kept.append(saves.enrol(attribute, tensor))
+    if not isinstance(value, Tensor | list | tuple | dict) or type(ctx).__name__ == _COMPILED:
+        return
+    frame = _getframe(1)
+    if name == "to_save":
+        if tensor_hooks.are_ours_on_top():  # under the program's hooks, plain PyTorch returns new objects too
+            vars(ctx)[_ORIGINALS] = [Original.of(each) if isinstance(each, Tensor) else None for each in value]
+    elif owner(frame.f_code.co_filename) is not Owner.TORCH:
+        kept = vars(ctx).setdefault(_KEPT, {})[name] = []
+        for tensor in tensors_in(list(value.values()) if isinstance(value, dict) else value):
+            attribute = Attribute.of(tensor, stacks.stack_of(frame), Holder.CTX, name)
+            attribute.ctx = id(ctx)
+            kept.append(saves.enrol(attribute, tensor))
 
 
 def _saved_tensors(ctx: Any) -> tuple[Tensor | None, ...]:
     """Under hooks PyTorch returns new objects, without a Parameter's identity, class and attributes."""
-    handed_out: list[tuple[Save, Tensor]] = []
-    outer, saves.unpacked.saves = saves.unpacked.saves, handed_out
-    try:
-        tensors: tuple[Tensor | None, ...] = _SAVED_TENSORS.__get__(ctx)
-    finally:
-        saves.unpacked.saves = outer
-    if len(handed_out) != sum(tensor is not None for tensor in tensors):
+    tensors: tuple[Tensor | None, ...] = _SAVED_TENSORS.__get__(ctx)
+    originals = vars(ctx).get(_ORIGINALS, ())
+    if len(originals) != len(tensors):
         return tensors
-    originals = (
-        value if save.holder is Holder.NODE and id(value) == save.source else None for save, value in handed_out
+    return tuple(
+        original.restore(tensor) if original and tensor is not None else tensor
+        for original, tensor in zip(originals, tensors, strict=True)
     )
-    return tuple(tensor if tensor is None or (original := next(originals)) is None else original for tensor in tensors)
 
 
 def _run_backward(original: Callable[..., Any], ctx: Any, *gradients: Any) -> Any:
-    compiled = type(ctx).__name__ == "CompiledFunctionBackward"
+    compiled = type(ctx).__name__ == _COMPILED
     if compiled or not session.watchers or torch.compiler.is_compiling():
         return original(ctx, *gradients)
     held = [(gradient, _IN_BACKWARD) for gradient in gradients if isinstance(gradient, Tensor)]
-    return callbacks.run(lambda: _with_attributes_checked(ctx, lambda: original(ctx, *gradients)), held)
+    try:
+        return callbacks.run(lambda: _with_attributes_checked(ctx, lambda: original(ctx, *gradients)), held)
+    finally:
+        if not C._autograd._get_current_graph_task_keep_graph():  # the ctx lives on for as long as the loss does
+            for name in (_KEPT, _ORIGINALS):
+                vars(ctx).pop(name, None)
 
 
 def _with_attributes_checked(ctx: Any, run: Callable[[], Any]) -> Any:
-    kept = vars(ctx).get(_KEPT)
-    if not kept:
-        return run()
-    if not C._autograd._get_current_graph_task_keep_graph():
-        del vars(ctx)[_KEPT]  # the ctx outlives its backward for as long as the loss does
-    changed = verdict.changed([save for some in kept.values() for save in some])
+    changed = verdict.changed([save for some in vars(ctx).get(_KEPT, {}).values() for save in some])
     if not changed:
         return run()
     with Shadow(changed) as shadow:

@@ -86,6 +86,10 @@ def push_own(patches: Patches) -> None:
     patches.on_undo(lambda: _pop() if threading.get_ident() == thread and not _thread.stepped_aside else None)
 
 
+def are_ours_on_top() -> bool:
+    return not _thread.foreign
+
+
 def _wrapped(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> tuple[Any, Any]:
     siblings: list[bool] = []
 
