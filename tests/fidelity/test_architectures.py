@@ -63,7 +63,7 @@ def from_transformers(task, name, checkpointing):
 
 
 def from_timm(name, checkpointing):
-    timm = pytest.importorskip("timm")
+    timm = pytest.importorskip("timm", exc_type=ImportError)
     model = timm.create_model(name, num_classes=3)
     if checkpointing:
         timm.layers.set_reentrant_ckpt(checkpointing == "reentrant")

@@ -18,7 +18,7 @@ import gradsan
 from gradsan.errors import PYTORCH_SENTENCE
 
 PROGRAMS = int(os.environ.get("GRADSAN_PROGRAMS", "600"))
-BATCHES = 2
+BATCHES = max(1, PROGRAMS // 1000)
 
 OPS = [
     *(f"{{a}}.{name}()" for name in ("sin", "tanh", "sigmoid", "relu", "square", "clone", "abs")),

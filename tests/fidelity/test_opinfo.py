@@ -16,7 +16,7 @@ from gradsan.errors import PYTORCH_SENTENCE
 
 EVERYTHING = os.environ.get("GRADSAN_OPINFO") == "all"
 DEVICE = os.environ.get("GRADSAN_OPINFO_DEVICE", "cpu")
-BATCHES = 2 if EVERYTHING else 1
+BATCHES = 4 if EVERYTHING else 1
 
 
 def tensors(*values):

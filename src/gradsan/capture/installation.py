@@ -21,7 +21,7 @@ from gradsan.capture.adapters import (
     warning_sites,
 )
 from gradsan.capture.internals import watch_writes
-from gradsan.capture.patching import Patches
+from gradsan.capture.patching import Patches, hide_from_dynamo
 
 
 class Layer:
@@ -49,6 +49,7 @@ class Layer:
 
 
 def _switch_on(patches: Patches) -> None:
+    hide_from_dynamo("gradsan.capture")
     watch_writes(True)
     patches.on_undo(lambda: watch_writes(False))
 

@@ -16,7 +16,7 @@ from gradsan.capture.internals import KEY, KEY_NAME, C, watch_writes
 from gradsan.capture.ledgers import ATTRIBUTE, Save, may_be_unfiled
 from gradsan.capture.memory import PLAIN
 from gradsan.capture.operators import Operator, decomposes, handle_of, operator_of
-from gradsan.capture.patching import Patches, hide_own_frames, untraced
+from gradsan.capture.patching import Patches, hide_own_frames
 from gradsan.diagnose.events import Channel
 
 _BELOW = C._dispatch_keyset_full_after(KEY)
@@ -101,7 +101,7 @@ def _kernel(operator: Operator, handle: Any) -> Callable[..., Any]:
             if pauses:
                 watch_writes(True)
 
-    return untraced(kernel)
+    return kernel
 
 
 def _is_harmless(args: tuple[Any, ...]) -> bool:
@@ -192,7 +192,6 @@ def _accepting_numbers(call: Callable[[], Any]) -> Any:
 def _number_passer() -> Any:
     """Registers what stays for the life of the process: other threads may still have the key on after a watch."""
 
-    @untraced
     def run_job() -> None:
         _job.result = _job.call()
 

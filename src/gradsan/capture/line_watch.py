@@ -17,7 +17,6 @@ from torch import UntypedStorage
 
 from gradsan.capture import ledgers, memory, stacks, writes
 from gradsan.capture.ledgers import Ledger, Save, Write
-from gradsan.capture.patching import untraced
 from gradsan.diagnose.events import Channel
 from gradsan.source.owners import Owner, owner, package
 
@@ -120,7 +119,6 @@ def _is_traced_file(file: str) -> bool:
     return owner(file) in (Owner.PROJECT, Owner.LIBRARY) and package(file) != "numpy"
 
 
-@untraced
 def _trace(frame: FrameType, event: str, _: object) -> Any:
     _Allowance.left -= 1
     if _Allowance.left <= 0 or not _tracer.regions:

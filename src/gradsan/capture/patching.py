@@ -1,8 +1,10 @@
 """Replacing parts of PyTorch so that the program can't tell, and putting them back."""
 
 import functools
-from collections.abc import Callable
-from types import TracebackType
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType, TracebackType
 from typing import Any, TypeVar, cast
 
 from gradsan.capture.internals import C
@@ -46,21 +48,33 @@ class Patches:
             self._undo.pop()()
 
 
-def untraced(function: F) -> F:
-    """Keep Dynamo from compiling a callback that PyTorch calls while compiled code runs. Costs nothing per call."""
+def hide_from_dynamo(package: str) -> None:
+    """Keep Dynamo from compiling the callbacks that PyTorch calls while compiled code runs. Costs nothing per call."""
     frames = C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(package)]
+    for code in (code for module in modules for code in _code_in(module, module.__name__)):
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+        else:
+            frames.skip_code(code)
+
+
+def _code_in(holder: object, module: str) -> Iterator[CodeType]:
+    if isinstance(holder, CodeType):
+        yield holder
+        members: Iterable[object] = (constant for constant in holder.co_consts if isinstance(constant, CodeType))
+    elif isinstance(holder, ModuleType | type):
+        members = (inspect.unwrap(each) for each in vars(holder).values() if getattr(each, "__module__", "") == module)
     else:
-        frames.skip_code(function.__code__)
-    return function
+        members = [holder.__code__] if isinstance(holder, FunctionType) else []
+    for member in members:
+        yield from _code_in(member, module)
 
 
 def transparent(function: F, *bound: object) -> F:
     """`function`, with leading arguments bound, leaving no frame of gradsan in a traceback."""
 
-    @untraced
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*bound, *args, **kwargs)

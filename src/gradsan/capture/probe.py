@@ -16,7 +16,6 @@ from torch.autograd.function import BackwardCFunction
 from gradsan.capture.graph import Node
 from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save
-from gradsan.capture.patching import untraced
 from gradsan.capture.quiet import quiet
 from gradsan.capture.snapshots import same
 
@@ -51,7 +50,6 @@ def can_run(node: Node) -> bool:
 def after(node: Node, save: Save, live: Tensor, other: Tensor, if_read: Callable[[], None]) -> None:
     """The node is running and holds its lock, so the probe waits for it in a hook."""
 
-    @untraced
     def hook(*_: object) -> None:
         handle.remove()
         with quiet():

@@ -11,7 +11,7 @@ from gradsan.capture import memory, outside, verdict
 from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save, defer, file_saves, unfiled, unfiled_storages
 from gradsan.capture.memory import PLAIN
-from gradsan.capture.patching import hide_own_frames, untraced
+from gradsan.capture.patching import hide_own_frames
 from gradsan.capture.quiet import alias_of
 from gradsan.capture.stacks import Callers, callers_of, stack_of
 
@@ -26,7 +26,6 @@ _defer, _note_storage = unfiled.append, unfiled_storages.add
 _dlpack_exports, _sharing = outside.dlpack_exports, outside.sharing
 
 
-@untraced
 def pack(tensor: Tensor) -> Save:
     try:
         frame = _getframe(1)
@@ -69,7 +68,6 @@ def enrol(save: S, tensor: Tensor) -> S:
     return save
 
 
-@untraced
 def unpack(save: Save) -> Tensor:
     if not save.suspect:
         tensor = save.tensor

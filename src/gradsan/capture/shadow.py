@@ -18,7 +18,7 @@ from gradsan.capture import memory, session
 from gradsan.capture.ledgers import Save
 from gradsan.capture.memory import Window
 from gradsan.capture.operators import operator_of
-from gradsan.capture.patching import hide_own_frames, untraced
+from gradsan.capture.patching import hide_own_frames
 from gradsan.capture.quiet import quiet
 from gradsan.capture.snapshots import same, stand_in
 
@@ -48,7 +48,6 @@ class Shadow(TorchDispatchMode):
                 return None
             return right, tuple(twin.causes)
 
-    @untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             return self._run(func, args, kwargs or {})

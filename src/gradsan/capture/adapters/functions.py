@@ -17,7 +17,7 @@ from gradsan.capture.adapters import tensor_hooks
 from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save
 from gradsan.capture.operators import tensors_in
-from gradsan.capture.patching import Patches, transparent, untraced
+from gradsan.capture.patching import Patches, transparent
 from gradsan.capture.quiet import quiet
 from gradsan.capture.shadow import Shadow
 from gradsan.diagnose.events import Holder
@@ -78,7 +78,6 @@ class Original(NamedTuple):
         return unpacked
 
 
-@untraced
 def _keep(ctx: Any, name: str, value: Any) -> None:
     _set_attribute(ctx, name, value)
     if not isinstance(value, Tensor | list | tuple | dict) or type(ctx).__name__ == _COMPILED:

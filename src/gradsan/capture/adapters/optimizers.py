@@ -11,7 +11,7 @@ from torch.optim import optimizer as optimizer_hooks
 from gradsan.capture import ledgers, saves
 from gradsan.capture.internals import watch_writes, watching_writes
 from gradsan.capture.ledgers import Save
-from gradsan.capture.patching import Patches, transparent, untraced
+from gradsan.capture.patching import Patches, transparent
 
 
 class _Thread(threading.local):
@@ -27,7 +27,6 @@ def install(patches: Patches) -> None:
     patches.on_undo(_resume)
 
 
-@untraced
 def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling() or not _is_well_known(optimizer):
         return None
@@ -43,7 +42,6 @@ def _run_closure(closure: Callable[[], Any], optimizer: Optimizer) -> Any:
     return loss
 
 
-@untraced
 def _after_step(*_: object) -> None:
     if not torch.compiler.is_compiling():
         _resume()
