@@ -19,6 +19,7 @@ _SUGGESTED_FINDINGS = 200  # no reader gets further
 
 _AT_WRITER: list[_Rule] = [out_of_place.rewrite, copies.before_write]
 _AT_READER: list[_Rule] = [copies.of_saved_operand, copies.of_any_saved]
+_OF_WEIGHTS: list[_Rule] = [copies.of_saved_operand, copies.of_model_state]
 _CARRIED: list[_Rule] = [carried.reset_between_passes, carried.cut]
 _REORDERED: list[_Rule] = [
     schedule.cut_unneeded_path,
@@ -67,15 +68,15 @@ def _rules(finding: Finding) -> list[_Rule]:
         case Code.DDP_BUFFER_BROADCAST:
             return [out_of_place.keep_buffers_local, *_AT_READER]
         case Code.EMBEDDING_MAX_NORM:
-            return _AT_READER
+            return [copies.of_saved_operand, copies.of_model_state]
         case Code.BATCHNORM_STATISTICS:
             return [copies.of_model_state]
         case code if code in _STEPS:
-            return [*_CARRIED, *_REORDERED, schedule.write_after_backward, copies.of_model_state, *_AT_READER]
+            return [*_CARRIED, *_REORDERED, schedule.write_after_backward, *_OF_WEIGHTS]
     if kind == "parameter":
         rebind = [out_of_place.rewrite] if write and write.form == "rebind" else []
         moved = schedule.write_after_backward
-        return [*_REORDERED, *_CARRIED, copies.of_saved_operand, moved, *rebind, copies.of_model_state, *_AT_READER]
+        return [*_REORDERED, *_CARRIED, copies.of_saved_operand, moved, *rebind, *_OF_WEIGHTS]
     return [out_of_place.clear_flag, *_for_tensor(write), out_of_place.clear_flags_of_model, *_CARRIED]
 
 
@@ -83,6 +84,8 @@ def _for_tensor(write: Write | None) -> list[_Rule]:
     others: list[_Rule] = [copies.in_caller, schedule.write_after_backward, copies.of_model_state]
     if write is None:
         return [*_AT_READER, *others]
+    if write.is_refill and not isinstance(write.target.node, ast.Subscript):
+        return [copies.of_saved_operand, *_AT_WRITER, *_AT_READER, *others]
     if write.must_reach_others:
         is_whole = write.form != "indexed" and not isinstance(write.root.node, ast.Name)
         rebind: list[_Rule] = [out_of_place.rewrite] if is_whole and _drops_result(write) else []

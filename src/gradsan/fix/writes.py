@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 
 from gradsan.codes import Code
-from gradsan.diagnose.syntax import Form, written_at
+from gradsan.diagnose.syntax import Form, called_name, written_at
 from gradsan.findings import Finding, Site
 from gradsan.fix import aliases
 from gradsan.fix.spots import FUNCTIONS, Expression, Spot, spot_of
@@ -24,6 +24,11 @@ class Write:
     @property
     def name(self) -> str:
         return aliases.key(self.root.node)
+
+    @property
+    def is_refill(self) -> bool:
+        """Whether it reuses the tensor's memory for other values, as with a staging buffer."""
+        return isinstance(self.spot.node, ast.Call) and called_name(self.spot.node) == "copy_"
 
     @property
     def is_on_argument(self) -> bool:
@@ -47,7 +52,9 @@ class Write:
         if any(isinstance(loop, ast.For) and self.name in _names(loop.target) for loop in root.loops):
             return True
         value = aliases.definition(root)
-        if value is None or aliases.is_detached(value.node):
+        if value is None:  # unpacked from a tuple, or else a global or a closure's
+            return not aliases.is_bound_in(root.node, root.scope)
+        if aliases.is_detached(value.node):
             return False
         if any(not isinstance(source, ast.Name) for source in aliases.sources(value.node)):
             return True

@@ -153,7 +153,7 @@ def _kept_in_attribute(finding: Finding, line: Timeline) -> Iterator[Candidate]:
     scopes |= dict.fromkeys(
         line.backward.at(node) for node in ast.walk(line.backward.tree) if getattr(node, "name", "") == "forward"
     )
-    for scope in scopes:
+    for scope in (scope for scope in scopes if not isinstance(scope.node, ast.Module)):
         body = [scope.at(node) for node in scope.node.body]
         stored = {name for statement in body for name in binds(statement.node) if name.startswith("self.")}
         carried = sorted(stored & inputs(scope.node.body, stored))

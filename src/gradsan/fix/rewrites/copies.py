@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Iterator
-from itertools import pairwise
 
 from gradsan.codes import Code
 from gradsan.diagnose.syntax import called_name, receiver
@@ -119,54 +118,43 @@ def _for_saves(finding: Finding, least: int) -> Iterator[Candidate]:
 
 def _saved_expressions(finding: Finding, site: Site) -> list[tuple[int, Expression]]:
     """The expressions that may be the saved tensor, likeliest first, each with its score."""
-    chain, writes = call_chain(site)[:_DEPTH], writes_of(finding)
-    written = {name for write in writes for name in aliases.sharing(write.spot, write.target.node)}
-    attribute = finding.tensor.name.rpartition(".")[2] if finding.tensor else ""
-    write_scopes = {spot.scope for write in finding.writes for spot in call_chain(write)[:2]}
+    chain = call_chain(site)[:_DEPTH]
+    if not chain:
+        return []
+    if finding.saved_as == "output" and isinstance(chain[0].node, ast.expr):
+        return [(_NAMED, chain[0].at(chain[0].node))]
     found: list[tuple[int, Expression]] = []
-    for depth, spot in enumerate(chain):
-        for operand in _operands(spot):
-            names = aliases.sharing(spot, operand.node)
-            shared = {name for name in names & written if "." in name or spot.scope in write_scopes}
-            named = any(name.endswith(f".{attribute}") for name in names) or (
-                finding.code is Code.NUMPY_WRITE and "numpy" in _as_defined(operand)
-            )
-            score = _RELATED if shared else _NAMED if named else -depth
-            score += _PARTIAL * (bool(shared) and _is_slice(operand))
-            value = aliases.definition(operand) if spot.is_deferred or _is_closure(spot, operand) else operand
-            found += [(score, value)] if value else []
-    for callee, caller in pairwise(chain):  # a slice that a caller takes is better copied where it is taken
-        if isinstance(caller.node, ast.Call):
-            names = {name for operand in _operands(callee) for name in aliases.sharing(callee, operand.node)}
-            passed = _argument(caller.at(caller.node), callee, names)
-            found = [(score, _element(value) if value == passed else value) for score, value in found]
-    if chain and finding.saved_as == "output" and isinstance(chain[0].node, ast.expr):
-        found.insert(0, (_NAMED, chain[0].at(chain[0].node)))
-        found = [(min(score, _NAMED), value) for score, value in found]
+    operands = _operands(chain[0])
+    for depth, (spot, caller) in enumerate(zip(chain, [*chain[1:], None], strict=True)):
+        for operand in operands:
+            # A checkpoint's function runs again in backward, so its copy must be made outside it.
+            if value := aliases.definition(operand) if operand.is_deferred and not spot.is_deferred else operand:
+                found.append((_score(finding, operand) or -depth, _element(value)))
+        if not (caller and isinstance(caller.node, ast.Call)):
+            break
+        passed = (_argument(caller.at(caller.node), spot, aliases.sharing(spot, given.node)) for given in operands)
+        operands = [argument for argument in passed if argument and any(aliases.sources(argument.node))]
     return sorted(found, key=lambda pair: -pair[0])
 
 
-def _as_defined(operand: Expression) -> str:
-    return (aliases.definition(operand) or operand).text
-
-
-def _is_slice(operand: Expression) -> bool:
-    value = aliases.definition(operand)
-    return (
-        aliases.is_partial(operand.node)
-        or bool(value and aliases.is_partial(_element(operand).node))
-        or bool(value and aliases.is_partial(value.node))
-    )
+def _score(finding: Finding, operand: Expression) -> int:
+    names = aliases.sharing(operand, operand.node)
+    value = _element(aliases.definition(operand) or operand)
+    for write in writes_of(finding):
+        if write.form == "call" and finding.tensor and finding.tensor.kind != "tensor":
+            continue  # a module that writes its own state, and not its argument
+        shared = names & aliases.sharing(write.spot, write.target.node)
+        if shared and (write.spot.scope is operand.scope or any("." in name for name in shared)):
+            return _RELATED + _PARTIAL * (aliases.is_partial(operand.node) or aliases.is_partial(value.node))
+    attribute = finding.tensor.name.rpartition(".")[2] if finding.tensor else ""
+    is_named = any(name.endswith(f".{attribute}") for name in names)
+    return _NAMED * (is_named or (finding.code is Code.NUMPY_WRITE and "numpy" in value.text))
 
 
 def _element(operand: Expression) -> Expression:
     """For a list that a comprehension made, the expression of its items."""
     value = aliases.definition(operand) or operand
     return value.at(value.node.elt) if isinstance(value.node, ast.ListComp) else operand
-
-
-def _is_closure(spot: Spot[ast.AST], operand: Expression) -> bool:
-    return operand.is_deferred and not spot.is_deferred
 
 
 def _operands(spot: Spot[ast.AST]) -> list[Expression]:
@@ -216,10 +204,10 @@ def of_model_state(finding: Finding) -> Iterator[Candidate]:
         arguments = ", ".join(call.at(value).text for value in call.node.args) + "," * (len(call.node.args) == 1)
         splices += [
             *imports,
-            insert_before(call.statement, f"frozen = {{k: v.clone() for k, v in {module}.named_{kind}s()}}"),
-            editing.replace(call, f"{torch}.func.functional_call({module}, frozen, ({arguments}))"),
+            insert_before(call.statement, f"snapshot = {{k: v.clone() for k, v in {module}.named_{kind}s()}}"),
+            editing.replace(call, f"{torch}.func.functional_call({module}, snapshot, ({arguments}))"),
         ]
-        if "frozen" in aliases.reads(call.scope) or call.node.keywords:
+        if "snapshot" in aliases.reads(call.scope) or call.node.keywords:
             raise Inapplicable
     if splices:
         yield Candidate(f"run this pass on a copy of the {kind}s", edits(splices))
@@ -230,7 +218,9 @@ def _module_call(site: Site, finding: Finding) -> Spot[ast.Call]:
     scopes = {spot.scope for write in finding.writes for spot in call_chain(write)}
     chain = call_chain(site)
     for inner, spot in zip([None, *chain], chain, strict=False):
-        is_module = getattr(inner.scope, "name", "") == "forward" if inner else bool(site.module_type)
-        if is_module and spot.scope in scopes and isinstance(spot.node, ast.Call) and not spot.is_deferred:
-            return spot.at(spot.node)
+        if spot.scope in scopes and isinstance(call := spot.node, ast.Call) and not spot.is_deferred:
+            # Below the innermost frame is only torch, so what it calls by a name of the program's is a module.
+            is_own_name = isinstance(call.func, ast.Name) or receiver(call) is not None
+            if getattr(inner.scope, "name", "") == "forward" if inner else is_own_name:
+                return spot.at(call)
     raise Inapplicable

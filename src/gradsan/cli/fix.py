@@ -1,0 +1,74 @@
+"""`gradsan fix`."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.text import Text
+
+from gradsan import config
+from gradsan.cli.options import TargetCommand, output_options, write_report
+from gradsan.fix import job
+from gradsan.fix.patch import Patch
+from gradsan.fix.trial import Runner
+from gradsan.launch.target import Target
+from gradsan.render.text import printable
+from gradsan.source.owners import package
+
+
+@click.command("fix", cls=TargetCommand)
+@click.option("--write", is_flag=True, help="Apply the patch instead of printing it.")
+@click.option("--unsafe-fixes", is_flag=True, help="Include fixes that change training, or could not be compared.")
+@click.option(
+    "--steps",
+    type=click.IntRange(min=1),
+    default=5,
+    metavar="N",
+    help="Steps to compare from the last fault on, after which each run is stopped. [default: 5]",
+)
+@output_options
+def command(
+    target: Target, write: bool, unsafe_fixes: bool, steps: int, output_format: str, output_file: Path | None
+) -> None:
+    """Write a patch for each fault, and prove it by comparing gradients."""
+    # Anything else on stderr would spoil a report that a program is to read from there.
+    console = Console(stderr=True, soft_wrap=True, quiet=output_format not in ("full", "concise") and not output_file)
+    console.print(Text(f"gradsan: the program will be run several times, each until {steps} steps past its last fault"))
+    with tempfile.TemporaryDirectory(prefix="gradsan-fix-", ignore_cleanup_errors=True) as folder:
+        runner = Runner(target, config.load(Path.cwd()), steps, Path(folder), partial(_progress, console))
+        result = job.find_fixes(runner, unsafe=unsafe_fixes)
+    console.print()
+    report = job.report(result, written=write)
+    root = os.path.commonpath([os.path.realpath(os.curdir), *result.own.files])
+    if root != os.path.realpath(os.curdir):
+        report.warnings.append(f"the diff's paths start at {root}")
+    if write:
+        result.own.write()
+        result.own.unedited().show_to_linecache()  # the report quotes the faults as they were
+    write_report(report, output_format, output_file, err=True)
+    if result.upstream.files:
+        console.print(Text("\ngradsan: the upstream patch, which is never applied to an installed package:"))
+        for line in _upstream_diff(result.upstream).decode(errors="replace").splitlines():
+            console.print(Text(line if line.replace("\t", " ").isprintable() else printable(line)))
+    if not write:
+        click.echo(result.own.diff(root), nl=False)
+    sys.exit(int(bool(result.unpatched if write else result.settled)))
+
+
+@contextmanager
+def _progress(console: Console, number: int, purpose: str) -> Iterator[None]:
+    console.print(Text(f"gradsan: run {number}: {printable(purpose)}"))
+    with console.status(Text("running")):
+        yield
+
+
+def _upstream_diff(patch: Patch) -> bytes:
+    """With paths as in the package's own repository."""
+    roots = {path: path[: path.rindex(f"-packages{os.sep}{package(path)}")] + "-packages" for path in patch.files}
+    return b"".join(patch.only([path]).diff(root) for path, root in roots.items())

@@ -1,0 +1,165 @@
+"""Trying candidates until every fault has a patch or has run out of them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from gradsan.findings import Edit, Finding, Fix, Frame, Site
+from gradsan.fix import records
+from gradsan.fix.editing import Candidate, Inapplicable
+from gradsan.fix.patch import Patch
+from gradsan.fix.propose import candidates
+from gradsan.fix.trial import Run, Runner
+from gradsan.fix.verify import Verdict, identity, is_refused, judge
+
+_TRIES = 6  # for each fault
+_ROUNDS = 100  # each one settles a fault, so this is reached only if patches keep making new ones
+
+
+@dataclass
+class Settled:
+    """A fault and what became of it, with lines numbered as in the user's files."""
+
+    finding: Finding
+    is_patched: bool = False
+    tried: list[str] = field(default_factory=list)  # the candidates that failed, and why
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    candidate: Candidate
+    run: Run
+    verdict: Verdict
+
+
+class Search:
+    def __init__(self, runner: Runner, first: Run, *, unsafe: bool, may_edit: Callable[[str], bool]) -> None:
+        self._runner, self._unsafe, self._may_edit = runner, unsafe, may_edit
+        self._left: set[Hashable] = set()
+        self._runs: dict[Hashable, Run] = {}
+        self._is_repeatable: bool | None = None
+        self.current = first  # the run of the patch so far, which is the reference for the next candidate
+        self.settled: list[Settled] = []
+
+    def run(self, wanted: Callable[[Finding], bool] = lambda finding: True) -> None:
+        tries_together = True
+        for _ in range(_ROUNDS):
+            unsettled = [f for f in self.current.findings if identity(self.current, f) not in self._left and wanted(f)]
+            if not unsettled:
+                break
+            self.current.patch.show_to_linecache()
+            options = [(finding, self._candidates(finding)) for finding in unsettled]
+            if not (tries_together := tries_together and self._fix_together(options)):
+                self._fix(*options[0])
+        Patch().show_to_linecache()
+
+    def _candidates(self, finding: Finding) -> list[Candidate]:
+        editable = (c for c in candidates(finding) if all(self._may_edit(edit.file) for edit in c.edits))
+        return list(islice(editable, _TRIES))
+
+    def _attempt(self, candidate: Candidate, targets: Sequence[Finding]) -> _Attempt | None:
+        try:
+            patch = self.current.patch.edited(candidate.edits)
+        except Inapplicable:
+            return None
+        key = (*patch.contents.items(), *self.current.faults)
+        if key not in self._runs:
+            self._runs[key] = self._runner.run(patch, candidate.title, self.current.faults)
+        run = self._runs[key]
+        return _Attempt(candidate, run, judge(self.current, run, targets, reorders=candidate.reorders))
+
+    def _fix_together(self, options: list[tuple[Finding, list[Candidate]]]) -> bool:
+        """Tries the best candidates of independent faults in one run."""
+        chosen: list[tuple[Finding, Candidate]] = []
+        edits: tuple[Edit, ...] = ()
+        for finding, ranked in options:
+            if ranked and not (ranked[0].by_design or ranked[0].reorders or is_refused(finding)):
+                try:
+                    self.current.patch.edited(edits + ranked[0].edits)
+                except Inapplicable:
+                    continue
+                chosen.append((finding, ranked[0]))
+                edits += ranked[0].edits
+        if len(chosen) < 2:
+            return False
+        attempt = self._attempt(Candidate(f"{len(chosen)} fixes together", edits), [finding for finding, _ in chosen])
+        if attempt is None or attempt.verdict.label != "verified":
+            return False
+        self._accept([(finding, self._fix_of(replace(attempt, candidate=best))) for finding, best in chosen], attempt)
+        return True
+
+    def _fix(self, finding: Finding, ranked: list[Candidate]) -> None:
+        tried: list[str] = []
+        best: _Attempt | None = None
+        for candidate in ranked:
+            # Once the likely intent has been seen to change the numbers, only another spelling of it can do better:
+            # a copy keeps the dtype where an out-of-place operator promotes it.
+            if best and candidate.reading != best.candidate.reading:
+                continue
+            if not (attempt := self._attempt(candidate, [finding])):
+                continue
+            if attempt.verdict.label == "differs" and not candidate.by_design and not self._repeats():
+                why = "the program is not repeatable: two runs of it from the same seeds give different numbers"
+                attempt = replace(attempt, verdict=Verdict("not-compared", why))
+            if attempt.verdict.label in ("verified", "not-compared"):
+                best = attempt
+                break
+            if attempt.verdict.label == "differs" and candidate.reading:
+                best = best or attempt
+                if candidate.by_design:
+                    break
+            else:
+                tried.append(f"{candidate.title}: {attempt.verdict.evidence}")
+        if best is None:
+            self._leave(finding, [], tried)
+        elif (fix := self._fix_of(best)).verdict == "verified" or self._unsafe or is_refused(finding):
+            self._accept([(finding, fix)], best)
+        else:
+            self._leave(finding, [fix], [])
+
+    def _repeats(self) -> bool:
+        if self._is_repeatable is None:
+            again = self._runner.run(self.current.patch, "is the program repeatable?", self.current.faults)
+            self._is_repeatable = not records.compare(self.current.records, again.records).difference
+        return self._is_repeatable
+
+    def _fix_of(self, attempt: _Attempt) -> Fix:
+        candidate, verdict, patch = attempt.candidate, attempt.verdict, self.current.patch
+        edits = tuple(replace(edit, line=patch.original_line(edit.file, edit.line)) for edit in candidate.edits)
+        if verdict.label == "verified":
+            return Fix(candidate.title, edits, "", "verified", verdict.evidence)
+        if verdict.label == "differs":
+            return Fix(candidate.title, edits, candidate.reading, "changes-training", verdict.evidence)
+        return replace(candidate.as_fix(), edits=edits, verdict="not-compared", evidence=verdict.evidence)
+
+    def _accept(self, fixes: list[tuple[Finding, Fix]], attempt: _Attempt) -> None:
+        """Other faults that the patch happened to remove are settled by it too."""
+        own = {id(finding): fix for finding, fix in fixes}
+        remaining = {identity(attempt.run, finding) for finding in attempt.run.findings}
+        for finding in self.current.findings:
+            name = identity(self.current, finding)
+            if id(finding) in own or (name not in remaining and name not in self._left):
+                self.settled.append(Settled(self._as_on_disk(finding, [own.get(id(finding), fixes[0][1])]), True))
+        self.current = attempt.run
+
+    def _leave(self, finding: Finding, fixes: list[Fix], tried: list[str]) -> None:
+        self._left.add(identity(self.current, finding))
+        self.settled.append(Settled(self._as_on_disk(finding, fixes), False, tried))
+
+    def _as_on_disk(self, finding: Finding, fixes: list[Fix]) -> Finding:
+        def lines(frame: Frame) -> dict[str, int]:
+            return {
+                end: self.current.patch.original_line(frame.file, getattr(frame, end)) for end in ("line", "end_line")
+            }
+
+        def moved(site: Site) -> Site:
+            frames = {
+                part: tuple(Frame(**vars(f) | lines(f)) for f in getattr(site, part)) for part in ("stack", "callers")
+            }
+            return Site(**vars(site) | lines(site) | frames)
+
+        sites = {role: list(map(moved, value)) for role, value in vars(finding).items() if role in _ROLES}
+        return Finding(**vars(finding) | sites | {"fixes": fixes, "notes": dict(finding.notes)})
+
+
+_ROLES = ("writes", "saves", "origins", "aliases", "uses")
