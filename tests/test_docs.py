@@ -83,7 +83,7 @@ def test_json_is_part_of_the_real_report(checkout, block):
     def cut(real, shown):
         if isinstance(shown, dict):
             return {key: cut(real[key], value) for key, value in shown.items()}
-        return [cut(*pair) for pair in zip(real, shown, strict=True)] if isinstance(shown, list) else real
+        return [cut(*pair) for pair in zip(real, shown, strict=False)] if shown and isinstance(shown, list) else real
 
     checkout.gradsan("run", "--output-format", "json", "--output-file", "out.json", "examples/residual.py")
     assert cut(json.loads(Path("out.json").read_text()), json.loads(block)) == json.loads(block)

@@ -86,6 +86,12 @@ def test_the_programs_own_modules_are_not_shadowed(project):
     assert project.gradsan("run", "app/main.py").stdout == "True True True\n"
 
 
+def test_the_launcher_does_not_run_the_programs_modules(project):
+    project.write("queue.py", "print('run by the launcher')")
+    done = project.gradsan("run", project.write("main.py", ""))
+    assert (done.returncode, done.stdout) == (0, "")
+
+
 @pytest.mark.skipif(os.name == "nt", reason="descriptors are not inherited")
 def test_open_descriptors_are_passed_on(project):
     project.write("main.py", "import sys; print(open(int(sys.argv[1])).read())")

@@ -81,6 +81,10 @@ class _Reporter:
 
     def finish(self, outcome: Outcome) -> None:
         report = _with_help(outcome)
+        if outcome.refused and not outcome.watched:
+            if self._file:
+                files.save(report, self._format, self._file)
+            raise GradsanError(outcome.failures[0])
         printed = [finding for finding in report.findings if _state(finding) in self._printed]
         unprinted = [finding for finding in report.findings if _state(finding) not in self._printed]
         if report.findings and self._file is None and self._format == "full":

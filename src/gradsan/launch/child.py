@@ -25,6 +25,7 @@ ON_WRITE = "GRADSAN_ON_WRITE"
 STARTED = "started"
 WATCHED = "watched"
 UNWATCHED = "unwatched"  # written by `boot`
+REFUSED = "refused"
 FAILED = "failed"
 DEBUGGED = "debugged"
 
@@ -79,6 +80,7 @@ def _watch(folder: str, settings: dict[str, str]) -> None:
         _start_watcher(folder, settings)
     except GradsanError as error:  # the user asked for a check, so a long job must not go on without one
         _leave_note(folder, FAILED, str(error))
+        _leave_note(folder, REFUSED)
         raise SystemExit(2) from None
     except Exception as error:  # a bug in gradsan must not hide what the program does
         _leave_note(folder, FAILED, f"gradsan failed to start: {error!r}")

@@ -99,6 +99,7 @@ class _Journals:
             processes=sum(reader.backwards > 0 for reader in readers),
             started=(self._folder / child.STARTED).exists(),
             watched=(self._folder / child.WATCHED).exists(),
+            refused=(self._folder / child.REFUSED).exists(),
             debugged=(self._folder / child.DEBUGGED).exists(),
             unwatched=self._notes(child.UNWATCHED),
             failures=self._notes(child.FAILED) + ([self._damaged] if self._damaged else []),

@@ -28,6 +28,7 @@ class Outcome:
     processes: int = 0  # those that ran a backward
     started: bool = False  # some Python ran the start-up hook
     watched: bool = False  # some process imported torch, and was watched
+    refused: bool = False  # some process was stopped, as its PyTorch can't be watched; `failures` says why
     debugged: bool = False  # some process stopped in pdb
     unwatched: list[str] = field(default_factory=list)  # why a Python could not be
     failures: list[str] = field(default_factory=list)  # of gradsan itself
@@ -64,8 +65,11 @@ class Outcome:
         if self.failures or self.unwatched:
             return "gradsan could not watch the program"
         if self.started:
-            return "no process imported torch (a Python that is started with another PYTHONPATH is not seen)"
-        return "the command started no Python that gradsan could reach (-E, -I, -S, containers and ssh shut it out)"
+            return "no process imported torch, of those that inherited gradsan's PYTHONPATH"
+        return (
+            "the command started no Python that gradsan could reach; one with -E, -I or -S, with a PYTHONPATH that "
+            "drops the inherited one, or in a container needs `gradsan run` directly before its script"
+        )
 
     def _summary(self) -> str:
         if self.returncode is None and not self.findings:

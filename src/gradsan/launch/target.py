@@ -27,11 +27,11 @@ class Target:
         if list(words) in ([], ["--"], ["-m"]):
             raise GradsanError("nothing to run: give a script, `-m module` or `-- command`")
         first = words[0]
-        if first == "--" and not words[1].endswith(".py"):
-            if not (program := shutil.which(words[1])):
-                raise GradsanError(f"no such command, or it is not executable: {words[1]}")
-            # Windows finds `torchrun.exe` or a `.bat` file only by its whole name.
+        if first == "--" and (program := shutil.which(words[1])):
+            # Windows finds a `.bat` file only by its whole name.
             return cls((program if os.name == "nt" else words[1], *words[2:]), tuple(words))
+        if first == "--" and not words[1].endswith(".py"):
+            raise GradsanError(f"no such command, or it is not executable: {words[1]}")
         arguments = words[1:] if first == "--" else words
         if first.startswith("-m"):
             _check_module(first[2:] or words[1])
