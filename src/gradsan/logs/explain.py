@@ -20,6 +20,7 @@ from gradsan.source.flow import project
 from gradsan.source.owners import Owner, owner
 
 _MOST_FAULTS = 50
+_MOST_UNREAD = 5
 _FURTHER_BYTES = 3 << 20  # of source outside the tracebacks, read while no suspect convinces
 
 
@@ -48,6 +49,7 @@ def explain(stream: IO[bytes], name: str, source: str | None, config: Config) ->
     for error in errors[:_MOST_FAULTS]:
         lineup = _investigate(_mapped(error, checkout), reader, checkout, name if has_code else "", warnings)
         findings.append(verdict.finding(lineup, with_source=bool(checkout)))
+    warnings += reader.unread[:_MOST_UNREAD]
     if checkout:
         warnings += [f"{file} has changed since the log was written" for file in sorted(checkout.changed)]
         warnings += [] if checkout.files else [f"there is no Python file in {source}"]

@@ -29,13 +29,20 @@ class Reader:
 
     def __init__(self, roots: Sequence[str]) -> None:
         self._roots = tuple(roots)
+        self.unread: list[str] = []
         self._tapes: dict[str, list[Tape]] = {}
 
     def tapes(self, file: str) -> list[Tape]:
         if file not in self._tapes:
             source = project.load(file)
             starts = entries.entries(source, self._roots, thorough=True) if source else ()
-            self._tapes[file] = [tape for entry in starts for tape in paths.tapes(entry, self._roots)]
+            self._tapes[file] = []
+            try:
+                self._tapes[file] += (tape for entry in starts for tape in paths.tapes(entry, self._roots))
+            except Exception as error:  # what the log says still stands
+                self.unread.append(f"{file} was not read: gradsan failed on it with {error!r}")
+            if source is None:
+                self.unread.append(f"{file} was not read: it does not parse")
         return self._tapes[file]
 
 

@@ -6,7 +6,7 @@ import ast
 import re
 from typing import TYPE_CHECKING
 
-from gradsan.source.flow import layers, names, python, pytorch
+from gradsan.source.flow import layers, names, python, pytorch, training
 from gradsan.source.flow.graph import Grad, History, Tensor
 from gradsan.source.flow.project import Source, dotted, parameters
 from gradsan.source.flow.values import (
@@ -66,7 +66,7 @@ def call_method(run: Interpreter, receiver: Value, name: str, call: Call) -> Val
         case Seq() | Map():
             return python.call_method(run, receiver, name, call)
         case Optimizer():
-            return layers.call_optimizer(run, receiver, name, call)
+            return training.call_optimizer(run, receiver, name, call)
         case Const():
             return number()
         case Class() if name == "apply" and is_autograd_function(receiver):
@@ -88,7 +88,11 @@ def instantiate(run: Interpreter, cls: Class, call: Call) -> Value:
     if run.focus and run.building > _DEEPEST_PART:
         return unknown()
     made = Instance(cls, layers.kind_of(cls, names.member(run, cls, "forward") is not None), call.at)
-    if made.kind or "__init__" in (name for owner in cls.lineage for name in owner.members):
+    if (
+        made.kind
+        or any("optim" in base for base in cls.foreign)
+        or "__init__" in (name for owner in cls.lineage for name in owner.members)
+    ):
         run.building += 1
         call_method(run, made, "__init__", call)
         run.building -= 1

@@ -11,15 +11,10 @@ from gradsan.source.flow.interpreter import Interpreter
 from gradsan.source.flow.project import Definition, Source, top_level
 from gradsan.source.flow.values import TRUE, Call, Class, Const, Instance, Value, tensors_in, unknown
 
-_STARTS = re.compile(
-    r"def (?:forward|training_step|\w*loss)|backward\(|autograd\.grad|Sequential|requires_grad"
-    r"|__main__|(?m:^\S.*nn\.[A-Z]\w+\()"
-)
-_TRAINS = re.compile(r"backward\(|autograd\.grad\(|requires_grad(?:_\(\)|_\(True|=True)")
-_CALLS_BACKWARD = re.compile(r"backward\(|autograd\.grad\(")
-_BUILDS = re.compile(r"Sequential.*(?:inplace|True)|inplace.*Sequential", re.DOTALL)
+_TRAINS = ("backward(", "autograd.grad(", ".fit(", "requires_grad=True", "requires_grad_()")
+_STARTS = (*_TRAINS, "def forward", "def training_step", "loss", "Sequential", "__main__", "nn.")
 _ACTIONS = (ast.For, ast.While, ast.With, ast.Expr, ast.Assign, ast.AugAssign)
-_CALLED = re.compile(r"(?<![\w.])(\w+)\(")
+_CALLED = re.compile(r"(?<![\w.@])(\w+)\(")
 _DIFFERENTIATED = re.compile(r"forward(_train)?|training_step|\w*loss(es)?(_fn|_func)?")  # by whoever calls it
 _NEVER_NEEDS_GRAD = re.compile(r"target|label|gt|true|truth|mask|ids?$|ind(ex|ic)|idx|batch|len|size|shape|pos|^[yt]$")
 _NEEDS_GRAD = re.compile(r"pred|logit|hidden|feat|embed")
@@ -95,32 +90,31 @@ def _arguments(function: Definition) -> dict[str, Value]:
 
 def could_start(text: str) -> bool:
     """Whether a file with this text may have an entry."""
-    return _STARTS.search(text) is not None
+    return any(map(text.__contains__, _STARTS))
 
 
 def entries(source: Source, roots: Sequence[str], thorough: bool) -> Iterator[Entry]:
     """With `thorough`, also the functions that nothing suggests are ever differentiated."""
-    script = [s for s in top_level(source.tree.body) if isinstance(s, _ACTIONS)]
-    writes = any(source.may_write([statement]) for statement in script) and "torch" in source.text()
-    trains = any(not isinstance(s, ast.Assign) and not _is_docstring(s) for s in script) and _reaches(
-        _trains, source, None, roots, 1
-    )
-    if trains or writes or (script and thorough):
-        yield Entry(source, trains=trains or thorough)
+    script = [s for s in top_level(source.tree.body) if isinstance(s, _ACTIONS) and not _is_docstring(s)]
+    acts = not all(isinstance(statement, ast.Assign) for statement in script)
+    if script and (thorough or (acts and _reaches(_trains, source, None, roots, 1))):
+        yield Entry(source, trains=True)
+    elif any(source.may_write([statement]) for statement in script) and "torch" in source.text():
+        yield Entry(source)
     for statement in top_level(source.tree.body):
         cls = statement if isinstance(statement, ast.ClassDef) else None
-        starts = []
-        for function in top_level(cls.body) if cls else [statement]:
-            if isinstance(function, Definition) and function.name != "__init__":
-                text = source.text(function)
-                wanted = _DIFFERENTIATED.fullmatch(function.name) or _CALLS_BACKWARD.search(text)
-                if wanted or (not cls and _BUILDS.search(text)) or (thorough and source.may_write(function.body)):
-                    starts.append(function)
-        if starts and _reaches(_writes, source, statement, roots, 2):
-            yield from (
-                Entry(source, cls, function, _CALLS_BACKWARD.search(source.text(function)) is not None)
-                for function in starts
-            )
+        functions = (node for node in (top_level(cls.body) if cls else [statement]) if isinstance(node, Definition))
+        found = [entry for function in functions if (entry := _entry(source, cls, function, thorough))]
+        if found and (any(entry.trains for entry in found) or _reaches(_writes, source, statement, roots, 2)):
+            yield from found
+
+
+def _entry(source: Source, cls: ast.ClassDef | None, function: Definition, thorough: bool) -> Entry | None:
+    text = source.text(function)
+    trains = "backward(" in text or "autograd.grad(" in text
+    builds = not cls and "Sequential" in text
+    wanted = trains or builds or _DIFFERENTIATED.fullmatch(function.name) or (thorough and _writes(source, function))
+    return Entry(source, cls, function, trains) if wanted and function.name != "__init__" else None
 
 
 def _is_docstring(statement: ast.stmt) -> bool:
@@ -128,7 +122,7 @@ def _is_docstring(statement: ast.stmt) -> bool:
 
 
 def _trains(source: Source, node: ast.stmt | None) -> bool:
-    return _TRAINS.search(source.text(node)) is not None
+    return any(map(source.text(node).__contains__, _TRAINS))
 
 
 def _writes(source: Source, node: ast.stmt | None) -> bool:

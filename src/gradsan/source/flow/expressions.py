@@ -98,9 +98,7 @@ def _spread(run: Interpreter, elements: Sequence[ast.expr], scope: Scope) -> Seq
     made = Seq()
     for element in elements:
         if isinstance(element, ast.Starred):
-            inner = run.items(run.evaluate(element.value, scope), scope.at(element))
-            made.items += inner.items
-            made.exact &= inner.exact
+            operators.join(made, run.items(run.evaluate(element.value, scope), scope.at(element)))
         else:
             made.items.append(run.evaluate(element, scope))
     return made

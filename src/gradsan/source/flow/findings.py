@@ -52,7 +52,7 @@ def of_conflict(
         versions=versions,
         holder=_HOLDERS[save.checkpointed],
         silent=writes[0].silent or bool(save.checkpointed),
-        carried_from=frames_of(conflict.carried_from) if _is_stale(conflict, writes[0]) else (),
+        carried_from=frames_of(conflict.carried_from),
     )
     return faults.diagnose(fault)
 
@@ -63,11 +63,6 @@ def of_refusal(refusal: Refusal) -> Finding:
         made = site_at(refusal.origin, refusals.origin_label(refusal.code))
         finding.origins = [*(site for site in finding.origins if site.module_type), *made]
     return finding
-
-
-def _is_stale(conflict: Conflict, write: Write) -> bool:
-    """Whether the loss has grown since the write, from a graph that an earlier backward went through."""
-    return conflict.carried_from is not None and conflict.grown_after >= write.order
 
 
 def _in_torch(*functions: str) -> events.Frames:

@@ -55,7 +55,6 @@ class Node:
     saves: "list[Save]" = field(default_factory=list)
     sure: bool = True  # that gradients pass through it
     leaf: Memory | None = None
-    born: int = 0  # the number of writes before it was made
     entered_by: Place | None = None  # the last backward that ran it
 
 
@@ -116,7 +115,6 @@ class Write:
     out: bool = False
     silent: bool = False  # it moves no version
     recorded: bool = False  # it became the tensor's grad_fn
-    order: int = 0  # among all writes, from 1
     repeated: bool = False  # in a loop that was not followed to its end
 
     @property
@@ -132,8 +130,7 @@ class Conflict:
     writes: list[Write]
     use: Place | None  # none when the graph is returned to a caller that was not read
     reached: bool  # surely
-    carried_from: Place | None  # an earlier backward that ran the saving node
-    grown_after: int  # the number of writes before the last op of the loss
+    carried_from: Place | None  # an earlier backward through the save, if the loss also holds a newer pass
 
     @property
     def sure_writes(self) -> list[Write]:
@@ -142,9 +139,15 @@ class Conflict:
         writes = [write for write in self.writes if write.sure and surely_share(self.save.tensor, write.tensor)]
         if not all(write.silent for write in writes):
             return [write for write in writes if not write.silent]
-        # With no error, it is a fault only if values that the gradient reads have changed, and stay so.
-        moves = self.save.role == "result" or all(write.op in ("step", "add_", "sub_") for write in writes)
-        return writes if moves and len({write.key for write in self.writes}) == 1 else []
+        return writes if len(self.writes) == 1 and _changes_values(self.writes[0], self.save) else []
+
+
+def _changes_values(write: Write, save: Save) -> bool:
+    """With no error, a write is a fault only if it changes values that the gradient reads."""
+    if save.role == "result":
+        return not write.op.startswith(("clamp", "clip", "copy"))
+    whole = all(step.op in ("data", "detach") for step in (*write.tensor.aliases, *save.tensor.aliases))
+    return whole and write.op in ("step", "add_", "sub_")
 
 
 @dataclass(slots=True, eq=False)
@@ -169,6 +172,7 @@ class Tape:
         self.grad_enabled = True
         self.doubts = 0  # reasons, now in force, not to be sure of anything
         self.cut_loops = 0  # running loops of which only the first rounds are followed
+        self.hooks = 0  # saved-tensor hooks in force, under which PyTorch checks nothing
         self.kept_graphs = 0
         self.parameters: list[Tensor] = []
         self.saves: list[Save] = []
@@ -193,9 +197,11 @@ class Tape:
                     grad = max(grad, history.grad)
                     if history.node:
                         parents.append(history.node)
-        return History(grad, Node(op, parents, born=len(self.writes))) if grad else History()
+        return History(grad, Node(op, parents)) if grad else History()
 
     def save(self, node: Node, tensor: Tensor, at: Place, role: str, sure: bool) -> None:
+        if self.hooks:
+            return
         save = Save(
             tensor,
             at,
@@ -222,7 +228,7 @@ class Tape:
                 save.tensor = replace(tensor, memory=Memory(writes=tensor.memory.writes[:]))
 
     def write(self, write: Write) -> None:
-        write.order, write.repeated = len(self.writes) + 1, self.cut_loops > 0
+        write.repeated = self.cut_loops > 0
         write.sure &= not self.doubts
         write.tensor.memory.writes.append(write)
         self.writes.append(write)
@@ -246,7 +252,9 @@ class Tape:
             if targets & set(nodes):
                 nodes = [node for node in nodes if node in needed or (node.leaf and node in targets)]
             sure &= needed
-        newest = max((node.born for node in starts), default=0)
+        newest: dict[Memory, int] = {}
+        for save in (save for node in nodes for save in node.saves):
+            newest[save.tensor.memory] = max(save.version, newest.get(save.tensor.memory, 0))
         self.uses[at.node if at else None] = len(self.writes)
         for node in nodes:
             if node.leaf:
@@ -254,7 +262,8 @@ class Tape:
                 continue
             for save in node.saves:
                 if writes := save.tensor.memory.writes[save.version :]:
-                    self.conflicts.append(Conflict(save, writes, at, node in sure, node.entered_by, newest))
+                    stale = newest[save.tensor.memory] > save.version
+                    self.conflicts.append(Conflict(save, writes, at, node in sure, node.entered_by if stale else None))
             node.entered_by = at
             if not retain:
                 node.saves = []

@@ -198,10 +198,12 @@ class Interpreter:
         return self.execute(node.orelse, scope)
 
     def _with(self, node: ast.With, scope: Scope) -> Exit:
-        enabled, doubts = self.tape.grad_enabled, 0
+        enabled, hooks, doubts = self.tape.grad_enabled, self.tape.hooks, 0
         for item in node.items:
             manager = self.evaluate(item.context_expr, scope)
-            if isinstance(manager, GradMode) and manager.enabled is not None:
+            if isinstance(manager, GradMode) and manager.hooks:
+                self.tape.hooks += 1
+            elif isinstance(manager, GradMode) and manager.enabled is not None:
                 self.tape.grad_enabled = manager.enabled
             elif calls.NO_GRAD.search(dotted(item.context_expr)):
                 self.tape.grad_enabled = False
@@ -212,7 +214,7 @@ class Interpreter:
         self.tape.doubts += doubts
         ended = self.execute(node.body, scope)
         self.tape.doubts -= doubts
-        self.tape.grad_enabled = enabled
+        self.tape.grad_enabled, self.tape.hooks = enabled, hooks
         return ended
 
     def _try(self, node: ast.Try, scope: Scope) -> Exit:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from gradsan.source.flow import names, operators, ops
+from gradsan.source.flow import names, operators, ops, training
 from gradsan.source.flow.graph import Grad, Layer, Memory, Place, Tensor, Write
 from gradsan.source.flow.values import (
     FALSE,
@@ -19,13 +19,11 @@ from gradsan.source.flow.values import (
     Instance,
     Map,
     Optimizer,
-    Partial,
     Seq,
     Value,
     constant,
     name_of,
     number,
-    tensors_in,
     unknown,
 )
 
@@ -35,6 +33,7 @@ if TYPE_CHECKING:
 WEIGHTS = "<weights>"  # the part of an unknown value that stands for its parameters, should it be a model
 _BROADCAST = "<broadcast>"
 _RECONFIGURES = re.compile("inplace|requires_grad|setattr")  # unlike the usual initialisation of weights
+_SEVERAL_WEIGHTS = re.compile("LSTM|GRU|RNN|Attention|Transformer")  # for which one tensor stands
 _LISTS = ("nn.Sequential", "nn.ModuleList", "nn.ParameterList")
 _RETURN_SELF = frozenset({"to", "cuda", "cpu", "float", "double", "half", "bfloat16", "apply", "type", "share_memory"})
 # Layers that are not in the table and save as one that is.
@@ -82,6 +81,8 @@ def _initialise(run: Interpreter, layer: Instance, call: Call) -> None:
         sizes = tuple(constant(layer.attributes.get(name, NONE)) for name in ("out_features", "in_features"))
         weight = run.tape.parameter(shape=sizes if all(isinstance(size, int) for size in sizes) else None)
         names.set_attribute(run, layer, "weight", weight)
+        if _SEVERAL_WEIGHTS.search(layer.kind):
+            weight.memory.name = ""
         layer.attributes.pop("bias", None)
     if "BatchNorm" in layer.kind:
         layer.attributes["running_mean"] = Tensor(known=True, memory=Memory("buffer", "running_mean"))
@@ -128,7 +129,7 @@ def _forward(run: Interpreter, layer: Instance, call: Call) -> Value:
         return maybe_in_place(run, op, in_place, call, flag, writer)
     if weight and (limit := settings.get("max_norm", NONE)) is not NONE:
         writer.inplace = False
-        write_unrecorded(run, Write(weight, call.at, "embedding_renorm_", isinstance(limit, Const), writer))
+        run.tensors.write_unrecorded(Write(weight, call.at, "embedding_renorm_", isinstance(limit, Const), writer))
     result = run.tensors.apply(op, call, weight)
     statistics = settings.get("running_mean")
     if isinstance(statistics, Tensor) and isinstance(result, Tensor) and result.history.node:
@@ -166,12 +167,6 @@ def maybe_in_place(
     return result or run.tensors.apply(op, call)
 
 
-def write_unrecorded(run: Interpreter, write: Write) -> None:
-    enabled, run.tape.grad_enabled = run.tape.grad_enabled, False
-    run.tensors.write(write)
-    run.tape.grad_enabled = enabled
-
-
 def weights_of(run: Interpreter, model: Tensor | Instance) -> Tensor:
     parts = model.parts if isinstance(model, Tensor) else model.attributes
     if not isinstance(weights := parts.get(WEIGHTS), Tensor):
@@ -202,16 +197,18 @@ def _state(run: Interpreter, module: Instance | Tensor, *kinds: str) -> list[Ten
 
 def call_inherited(run: Interpreter, module: Instance | Tensor, name: str, call: Call) -> Value:
     """A method that the project's own code does not define."""
+    if isinstance(module, Instance) and isinstance(base := module.attributes.get(training.BASE), Optimizer):
+        return training.call_optimizer(run, base, name, call)
     match name:
         case "parameters" | "buffers":
             return Seq([*_state(run, module, name[:-1])], exact=False)
         case "named_parameters" | "named_buffers":
             return Seq([Seq([number(), tensor]) for tensor in _state(run, module, name[6:-1])], exact=False)
         case "zero_grad":
-            return call_optimizer(run, Optimizer("", _state(run, module, "parameter")), name, call)
+            return training.call_optimizer(run, Optimizer("", _state(run, module, "parameter")), name, call)
         case "load_state_dict":
             for tensor in _state(run, module, "parameter", "buffer"):
-                write_unrecorded(run, Write(tensor, call.at, name, sure="assign" not in call.kwargs))
+                run.tensors.write_unrecorded(Write(tensor, call.at, name, sure="assign" not in call.kwargs))
             return NONE
     return _call_module(run, module, name, call) if isinstance(module, Instance) else unknown()
 
@@ -219,6 +216,8 @@ def call_inherited(run: Interpreter, module: Instance | Tensor, name: str, call:
 def _call_module(run: Interpreter, module: Instance, name: str, call: Call) -> Value:
     first, second = call.get(0, "name"), call.get(1, "tensor", call.kwargs.get("module", NONE))
     match name:
+        case "__init__" if module.cls and any(base.startswith("torch.optim") for base in module.cls.foreign):
+            training.extend_optimizer(run, module, call)
         case "__init__":
             _initialise(run, module, call)
         case "forward" | "__call__":
@@ -254,30 +253,14 @@ def _call_module(run: Interpreter, module: Instance, name: str, call: Call) -> V
             for inner in [value for value in _contents(module, set()) if isinstance(value, Instance)]:
                 run.call(first, Call(call.at, [inner]))
         case "manual_backward":
-            return backward(run, call)
+            return training.backward(run, call)
         case "optimizers":
-            return _configured_optimizers(run, module, call.at)
+            return training.configured_optimizers(run, module, call.at)
         case "toggle_optimizer":  # freezes the other optimizers' parameters
             run.tape.doubts += 1
         case _ if name not in _RETURN_SELF:
             return run.call(names.attribute(run, module, name, call.at), call)
     return module
-
-
-def _configured_optimizers(run: Interpreter, module: Instance, at: Place) -> Value:
-    """Lightning's `self.optimizers()`."""
-    if "<optimizers>" not in module.attributes:
-        found = list(_leaves(run.call_method(module, "configure_optimizers", Call(at)), Optimizer))
-        module.attributes["<optimizers>"] = Seq(found) if len(found) > 1 else found[0] if found else unknown()
-    return module.attributes["<optimizers>"]
-
-
-def _leaves(value: Value, kind: type, depth: int = 4) -> Iterator[Value]:
-    if isinstance(value, kind):
-        yield value
-    elif depth and isinstance(value, Seq | Map):
-        for item in value.items if isinstance(value, Seq) else value.items.values():
-            yield from _leaves(item, kind, depth - 1)
 
 
 def distribute(run: Interpreter, call: Call) -> Value:
@@ -292,34 +275,4 @@ def distribute(run: Interpreter, call: Call) -> Value:
 def _broadcast_buffers(run: Interpreter, module: Instance, at: Place) -> None:
     wrapper = constant(module.attributes[_BROADCAST])
     for buffer in _state(run, module, "buffer"):
-        write_unrecorded(run, Write(buffer, at, "broadcast", sure=False, layer=wrapper))
-
-
-def backward(run: Interpreter, call: Call) -> Value:
-    retain = any(constant(call.kwargs.get(name, FALSE), True) for name in ("retain_graph", "create_graph"))
-    inputs = list(tensors_in(call.kwargs["inputs"])) if "inputs" in call.kwargs else None
-    run.tape.backward(tensors_in(call.get(0, "tensors")), call.at, retain=retain, inputs=inputs)
-    return NONE
-
-
-def optimizer(run: Interpreter, name: str, call: Call) -> Optimizer:
-    parameters = [tensor for tensor in tensors_in(call.get(0, "params")) if tensor.known]
-    return Optimizer(name, parameters, fused=call.kwargs.get("fused") is TRUE)
-
-
-def call_optimizer(run: Interpreter, optimizer: Optimizer, name: str, call: Call) -> Value:
-    """An optimizer whose parameters are unknown may step any."""
-    if name == "zero_grad":
-        for parameter in optimizer.parameters:
-            parameter.memory.has_grad = False
-    elif name == "step":
-        if isinstance(closure := call.get(0, "closure"), Function | Partial):
-            run.call(closure, Call(call.at))
-        for parameter in optimizer.parameters or run.tape.parameters:
-            if parameter.memory.has_grad:
-                sure = bool(optimizer.parameters) and parameter.history.grad is Grad.YES
-                write = Write(
-                    parameter, call.at, name, sure, optimizer=optimizer.name or "optimizer", silent=optimizer.fused
-                )
-                write_unrecorded(run, write)
-    return NONE
+        run.tensors.write_unrecorded(Write(buffer, at, "broadcast", sure=False, layer=wrapper))

@@ -175,8 +175,8 @@ def attribute(run: Interpreter, value: Value, name: str, at: Place) -> Value:
         case Scope():
             submodule = _global(run, name, value) or _import(run, value, name, 1)
             return unknown() if isinstance(submodule, Ref) and submodule.name == name else submodule
-        case Optimizer() if name == "optimizer":
-            return value
+        case Optimizer() if name in ("optimizer", "param_groups"):
+            return value if name == "optimizer" else value.groups
     return unknown()
 
 

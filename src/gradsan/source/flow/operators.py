@@ -60,7 +60,7 @@ _NEGATIONS: dict[type, type] = {
     ast.LtE: ast.Gt,
     ast.NotIn: ast.In,
 }
-_LONGEST_LIST = 64
+_LONGEST_LIST = 2000
 _LARGEST_NUMBER = 1 << 64
 
 
@@ -85,7 +85,7 @@ def binary(run: Interpreter, op: ast.operator, left: Value, right: Value, at: Pl
         numbers = all(
             isinstance(side.value, int | float) and abs(side.value) < _LARGEST_NUMBER for side in (left, right)
         )
-        if compute and (numbers or (name == "add" and len(str(left.value)) < _LONGEST_LIST)):
+        if compute and (numbers or (name == "add" and isinstance(left.value, str) and len(left.value) < _LONGEST_LIST)):
             with suppress(ArithmeticError, TypeError):
                 return Const(compute(left.value, right.value), left.loose or right.loose)
     return about(left, (name, key_of(right)))
@@ -105,8 +105,13 @@ def _on_lists(run: Interpreter, name: str, left: Value, right: Value, at: Place,
 
 
 def extend(run: Interpreter, target: Seq, more: Seq) -> None:
+    join(target, more)
+    target.exact &= not run.tape.cut_loops
+
+
+def join(target: Seq, more: Seq) -> None:
     target.items += more.items
-    target.exact &= more.exact and not run.tape.cut_loops and len(target.items) <= _LONGEST_LIST
+    target.exact &= more.exact and len(target.items) <= _LONGEST_LIST
     del target.items[_LONGEST_LIST // 2 : -_LONGEST_LIST // 2]
 
 

@@ -4,10 +4,11 @@ import ast
 import linecache
 import os
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import TypeAlias
 
 from gradsan.source import files
@@ -17,9 +18,19 @@ Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 # A project's own `utils/torch.py` or `copy.py` is not what `import torch` means.
 _NEVER_LOCAL = frozenset({"torch", "numpy", "math", "copy", "functools", "itertools", "collections", "typing", "os"})
 _NOT_THE_PROJECT = frozenset({"site-packages", "dist-packages", "node_modules", "__pycache__"})
-_WRITES = re.compile(
-    r"[-+*/|&^%@]=|[^\"']\] *=[^=]|[a-z\d]_\(|inplace|\bout=|\.step\(|load_state_dict|max_norm|all_reduce"
-    r"|(?:LU6?|lu6?|ropout\w*)\(.*True"
+# Each starts with a literal, which is what makes a search through a whole file quick.
+_WRITES = [
+    re.compile(pattern)
+    for pattern in (
+        r"""=(?:(?<=[-+*/|&^%@]=)|(?<=\bout=)|(?:(?<=[^"']\] =)|(?<=[^"']\]=))(?!=))""",
+        r"_\((?<=[a-z\d]_\()",
+        *(rf"{activation}\w*\(.*True" for activation in ("LU", "elu", "ropout")),
+        *("inplace", r"\.step\(", "load_state_dict", "max_norm", "all_reduce"),
+    )
+]
+# An annotated default, a list or tuple that grows, and the initialisation of a weight.
+_HARMLESS = re.compile(
+    r"(?!.*inplace)\s*(?:(?:def .*|\w+): \w[\w.]*\[|[\w.]+ \+= (?:\[|\(.*,\))|[\w.]*(?:init\.|trunc_normal))"
 )
 
 
@@ -39,7 +50,10 @@ class Source:
 
     @cached_property
     def _write_lines(self) -> list[int]:
-        return [number for number, line in enumerate(files.lines(self.file), 1) if _WRITES.search(line)]
+        lines, text = files.lines(self.file), self.text()
+        ends = list(accumulate(map(len, lines)))
+        indices = {bisect_right(ends, found.start()) for pattern in _WRITES for found in pattern.finditer(text)}
+        return sorted(index + 1 for index in indices if not _HARMLESS.match(lines[index]))
 
     def may_write(self, body: Sequence[ast.stmt]) -> bool:
         """Whether the statements hold anything that looks like an in-place write."""

@@ -129,8 +129,10 @@ def _zip(run: Interpreter, call: Call) -> Value:
 
 
 def _chain(run: Interpreter, call: Call) -> Value:
-    lists = [run.items(arg, call.at) for arg in call.args]
-    return Seq([item for items in lists for item in items.items], all(items.exact for items in lists))
+    made = Seq()
+    for arg in call.args:
+        operators.join(made, run.items(arg, call.at))
+    return made
 
 
 def _map(run: Interpreter, call: Call) -> Value:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gradsan.source.flow import layers, operators, ops
+from gradsan.source.flow import layers, operators, ops, training
 from gradsan.source.flow.graph import Grad, History, Tensor, Write
 from gradsan.source.flow.project import dotted
 from gradsan.source.flow.values import (
@@ -18,6 +18,7 @@ from gradsan.source.flow.values import (
     Call,
     Const,
     GradMode,
+    Instance,
     Optimizer,
     Seq,
     Value,
@@ -50,7 +51,7 @@ def call(run: Interpreter, path: str, call: Call) -> Value:
     if handler := _FUNCTIONS.get(name):
         return handler(run, call)
     if package.startswith("torch.optim") and name[0].isupper() and "scheduler" not in package:
-        return layers.optimizer(run, name, call)
+        return training.optimizer(run, name, call)
     if package.startswith("torch.nn") and name[0].isupper():
         return layers.build(run, f"nn.{name}", call)
     if package == "torch.nn.init" or name.startswith("_foreach_"):
@@ -65,7 +66,7 @@ def call_method(run: Interpreter, receiver: Tensor, name: str, call: Call) -> Va
     if name in _PLAIN_METHODS or receiver.dtype == "number":
         return about(receiver, (name, *map(key_of, call.args)))
     if name == "backward":
-        return layers.backward(run, call if call.args and not receiver.history.node else call.after(receiver))
+        return training.backward(run, call if call.args and not receiver.history.node else call.after(receiver))
     if name == "detach":
         return _known(run.tensors.alias(receiver, name, call.at))
     if name == "detach_":
@@ -106,13 +107,15 @@ def _call_helper(run: Interpreter, receiver: Tensor, name: str, call: Call) -> V
     """The methods of a model, an optimizer or a scaler whose definition was not found."""
     first = call.get(0, "")
     if name == "step" and _OPTIMIZER_NAME.search(ast.unparse(call.at.node)) and "sched" not in dotted(call.at.node):
-        return layers.call_optimizer(run, first if isinstance(first, Optimizer) else Optimizer("", []), name, call)
+        return training.call_optimizer(run, first if isinstance(first, Optimizer) else Optimizer("", []), name, call)
     if name == "step" and isinstance(first, Optimizer):
-        return layers.call_optimizer(run, first, name, call)
+        return training.call_optimizer(run, first, name, call)
     if name in ("parameters", "named_parameters", "load_state_dict", "zero_grad"):
         return layers.call_inherited(run, receiver, name, call)
     if name in ("train", "eval", "cuda", "to") and not receiver.history.node and layers.WEIGHTS in receiver.parts:
         return receiver
+    if name == "fit" and isinstance(model := call.get(0, "model"), Instance):
+        return training.fit(run, model, call.at)
     if name in _WRAPPERS and call.args:
         return first if len(call.args) == 1 else Seq(call.args)
     if name == "get" and call.args:
@@ -157,8 +160,8 @@ def _run_op(run: Interpreter, name: str, call: Call) -> Value | None:
         and call.get(3, "max_norm") is not NONE
         and isinstance(weight := call.get(1, "weight"), Tensor)
     ):
-        layers.write_unrecorded(
-            run, Write(weight, call.at, "embedding_renorm_", isinstance(call.get(3, "max_norm"), Const))
+        run.tensors.write_unrecorded(
+            Write(weight, call.at, "embedding_renorm_", isinstance(call.get(3, "max_norm"), Const))
         )
     if name == "einsum":
         return run.tensors.apply(op, Call(call.at, [Seq([*call.tensors()])]))
@@ -180,7 +183,7 @@ def _write_all(run: Interpreter, name: str, call: Call, recorded: bool) -> Value
         return run.tensors.opaque(name, call)
     for tensor in tensors_in(target):
         write = Write(tensor, call.at, name)
-        run.tensors.write(write) if recorded else layers.write_unrecorded(run, write)
+        run.tensors.write(write) if recorded else run.tensors.write_unrecorded(write)
     return target
 
 
@@ -225,7 +228,7 @@ def _spawn(run: Interpreter, call: Call) -> Value:
 
 def _all_reduce(run: Interpreter, call: Call) -> Value:
     for tensor in tensors_in(call.get(0, "tensor")):
-        layers.write_unrecorded(run, Write(tensor, call.at, "all_reduce", silent=True))
+        run.tensors.write_unrecorded(Write(tensor, call.at, "all_reduce", silent=True))
     return NONE
 
 
@@ -244,7 +247,7 @@ _FUNCTIONS: dict[str, Callable[[Interpreter, Call], Value]] = {
     "set_grad_enabled": _set_grad_enabled,
     "is_grad_enabled": lambda run, call: Const(run.tape.grad_enabled),
     **dict.fromkeys(
-        ("allow_mutation_on_saved_tensors", "saved_tensors_hooks", "save_on_cpu"), lambda *_: GradMode(None)
+        ("allow_mutation_on_saved_tensors", "saved_tensors_hooks", "save_on_cpu"), lambda *_: GradMode(None, hooks=True)
     ),
     **dict.fromkeys(("is_scripting", "is_tracing", "is_compiling", "is_in_onnx_export"), lambda *_: FALSE),
     "is_tensor": lambda run, call: TRUE if getattr(call.get(0, ""), "known", False) else number(),
@@ -252,7 +255,7 @@ _FUNCTIONS: dict[str, Callable[[Interpreter, Call], Value]] = {
     "Variable": _variable,
     "as_tensor": _as_tensor,
     "detach": lambda run, call: run.call_method(call.get(0, "input"), "detach", Call(call.at)),
-    "backward": layers.backward,
+    "backward": training.backward,
     "grad": _grad,
     "checkpoint": _checkpoint,
     "spawn": _spawn,

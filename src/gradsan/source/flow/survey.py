@@ -105,9 +105,12 @@ def _survey_file(file: str, roots: Sequence[str], made: Survey) -> str:
     except (OSError, ValueError, RecursionError, MemoryError) as error:
         return getattr(error, "strerror", None) or str(error) or "it is nested too deeply"
     made.lines += text.count("\n")
-    for entry in entries.entries(source, roots, thorough=False) if source else ():
-        for tape, found in paths.certain(entry, roots):
-            _take(tape, found, made)
+    try:
+        for entry in entries.entries(source, roots, thorough=False) if source else ():
+            for tape, found in paths.certain(entry, roots):
+                _take(tape, found, made)
+    except Exception as error:  # one odd file must not cost the report on all the others
+        return f"gradsan failed on it with {error!r}"
     return ""
 
 

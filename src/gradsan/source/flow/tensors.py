@@ -117,6 +117,12 @@ class Tensors:
             target.history.grad, target.history.node = history.grad, history.node
         return target
 
+    def write_unrecorded(self, write: Write) -> None:
+        """As under `no_grad`."""
+        enabled, self.tape.grad_enabled = self.tape.grad_enabled, False
+        self.write(write)
+        self.tape.grad_enabled = enabled
+
     def _refuse(self, write: Write, grad: Grad) -> None:
         target = write.tensor
         cut = max((index + 1 for index, step in enumerate(target.aliases) if step.op in CUTS), default=0)

@@ -99,6 +99,10 @@ class Optimizer:
     parameters: list[Tensor]
     fused: bool = False
 
+    @property
+    def groups(self) -> Seq:
+        return Seq([Map({"params": Seq([*self.parameters], exact=False)}, exact=False)])
+
 
 @dataclass(slots=True, eq=False)
 class Partial:
@@ -120,6 +124,7 @@ class GradMode:
     """A context manager that sets whether gradients are recorded. None leaves that in doubt."""
 
     enabled: bool | None
+    hooks: bool = False  # it installs saved-tensor hooks
 
 
 Value: TypeAlias = (
