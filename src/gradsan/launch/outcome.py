@@ -9,7 +9,7 @@ from gradsan.render.text import counted
 
 FINDINGS = 66  # the exit status, as of the compilers' thread sanitizer
 
-_REFUSED_BY_PYTORCH = (
+REFUSED_BY_PYTORCH = (
     Code.LEAF_WRITE,
     Code.LEAF_VIEW_WRITE,
     Code.MULTI_OUTPUT_VIEW_WRITE,
@@ -88,4 +88,4 @@ class Outcome:
 
 def may_be_a_probe(finding: Finding) -> bool:
     """A correct program may try a write and catch PyTorch's refusal. An error that ends a thread fails no program."""
-    return finding.code in _REFUSED_BY_PYTORCH and "thread" not in finding.notes
+    return finding.code in REFUSED_BY_PYTORCH and "thread" not in finding.notes
