@@ -19,7 +19,7 @@ from workloads import COMPUTE_BOUND, GPU_BOUND, OP_BOUND, WORKLOADS
 import gradsan
 
 DEPTH = 25
-WARM_UP = 3  # gradsan follows a NumPy batch line by line for the first two steps of a watch
+WARM_UP = 3  # gradsan makes some slower checks in the first three steps of a watch
 MODES = {
     "plain": contextlib.nullcontext,
     "anomaly": torch.autograd.detect_anomaly,

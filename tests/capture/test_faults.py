@@ -95,6 +95,11 @@ hidden = x * 2
 loss = checkpoint(torch.sin, hidden, use_reentrant=False).sum()
 hidden += 1  # write
 loss.backward()""",
+    "overwritten-input/a .grad that a later backward adds to": """
+net(w).sum().backward()
+loss = (x * net[0].weight.grad).sum()
+net(w).sum().backward()  # write
+loss.backward()""",
     "inplace-flag/function": """
 y = x.tanh()
 z = F.relu(y, inplace=True)  # write -> z = F.relu(y)

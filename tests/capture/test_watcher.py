@@ -3,8 +3,10 @@
 import gc
 import linecache
 import sys
+import threading
 import tracemalloc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -218,6 +220,22 @@ def test_a_pytorch_on_which_capture_fails_is_refused(monkeypatch):
     with pytest.raises(gradsan.GradsanError, match=r"needs PyTorch 99\.0 or later"):
         gradsan.watch().start()
     assert "data" not in vars(torch.Tensor)
+
+
+def test_threads_that_watch_at_once_each_get_their_own_findings(x):
+    both = threading.Barrier(2, timeout=30)
+
+    def watched(faulty):
+        both.wait()
+        with gradsan.watch(keep_going=True) as watcher:
+            both.wait()
+            (two_faults(x) if faulty else x.sum()).backward()
+            both.wait()
+        return len(watcher.findings)
+
+    for order in ([True, False], [False, True]):
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(watched, order)) == [2 * faulty for faulty in order]
 
 
 def test_the_innermost_watch_gets_the_findings(x):

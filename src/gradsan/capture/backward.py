@@ -13,6 +13,7 @@ import torch
 from gradsan.capture import graph, ledgers, session, stacks
 from gradsan.capture.internals import C, watch_writes, watching_writes
 from gradsan.capture.patching import Patches
+from gradsan.errors import InplaceError
 from gradsan.findings import Finding
 
 
@@ -91,12 +92,17 @@ def _run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs:
         _calls[line] += 1
         backward.step = _calls[line]
         watcher.backwards += 1
-    # The engine adds gradients in place all the time. Adapters switch the key on again around the program's own code.
+    # The engine adds gradients in place all the time, and almost never to one that is saved. Adapters switch the key
+    # on again around the program's own code.
     was_watching = watching_writes()
-    watch_writes(False)
+    watch_writes(was_watching and (watcher.backwards <= session.CAREFUL_BACKWARDS or bool(watcher.findings)))
     _running.append(backward)
+    result = None
     try:
         result = engine(roots, *args, **kwargs)
+    except InplaceError:  # it could not go on; the error below says the same, with all its faults
+        if not (is_step and any(found.why_no_copy for found in backward.found.values())):
+            raise
     except RuntimeError as error:
         for explain in on_pytorch_error:
             explain(error, backward)

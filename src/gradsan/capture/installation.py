@@ -1,5 +1,6 @@
 """Putting gradsan into PyTorch, and taking it out again."""
 
+import threading
 from collections.abc import Callable, Sequence
 
 from gradsan.capture import backward, kernels, outside, unhooked
@@ -23,6 +24,8 @@ from gradsan.capture.adapters import (
 from gradsan.capture.internals import watch_writes
 from gradsan.capture.patching import Patches, hide_from_dynamo
 
+_lock = threading.RLock()
+
 
 class Layer:
     """Patches that stay in place while anyone needs them."""
@@ -33,24 +36,26 @@ class Layer:
         self._users = 0
 
     def acquire(self) -> None:
-        if self._users == 0:
-            try:
-                for install in self._installers:
-                    install(self._patches)
-            except BaseException:
-                self._patches.undo()
-                raise
-        self._users += 1
+        with _lock:
+            if self._users == 0:
+                try:
+                    for install in self._installers:
+                        install(self._patches)
+                except BaseException:
+                    self._patches.undo()
+                    raise
+            self._users += 1
+        watch_writes(True)
 
     def release(self) -> None:
-        self._users -= 1
-        if self._users == 0:
-            self._patches.undo()
+        with _lock:
+            self._users -= 1
+            if self._users == 0:
+                self._patches.undo()
 
 
-def _switch_on(patches: Patches) -> None:
+def _prepare(patches: Patches) -> None:
     hide_from_dynamo("gradsan.capture")
-    watch_writes(True)
     patches.on_undo(lambda: watch_writes(False))
 
 
@@ -65,7 +70,7 @@ WRITES = Layer(
         storage_resize.install,
         warning_sites.install,
         threads.install,
-        _switch_on,
+        _prepare,
     ]
 )
 SAVES = Layer(

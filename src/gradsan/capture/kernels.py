@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsan.capture import memory, refusals, saves, unhooked, writes
+from gradsan.capture import backward, memory, refusals, saves, unhooked, writes
 from gradsan.capture.internals import KEY, KEY_NAME, C, watch_writes
 from gradsan.capture.ledgers import ATTRIBUTE, Save, may_be_unfiled
 from gradsan.capture.memory import PLAIN
@@ -90,7 +90,7 @@ def _kernel(operator: Operator, handle: Any) -> Callable[..., Any]:
             return _watched(operator, call, keys & _BELOW, args, kwargs)
         except BaseException as error:
             if isinstance(error, RuntimeError) and (targets := operator.targets(args, kwargs)):
-                frame = _getframe().f_back or _getframe()
+                frame = _caller_of(_getframe())
                 with suppress(Exception):  # a failure to explain the error must not replace it
                     refusals.report(
                         error, targets[0], partial(writes.describe, targets[0], None, operator, frame), frame
@@ -102,6 +102,12 @@ def _kernel(operator: Operator, handle: Any) -> Callable[..., Any]:
                 watch_writes(True)
 
     return kernel
+
+
+def _caller_of(kernel: FrameType) -> FrameType:
+    """On a device's thread no Python has called; the engine works there for the line that called backward."""
+    running = None if kernel.f_back else backward.current()
+    return kernel.f_back or (running.frame if running else kernel)
 
 
 def _is_harmless(args: tuple[Any, ...]) -> bool:
@@ -120,8 +126,7 @@ def _is_harmless(args: tuple[Any, ...]) -> bool:
 
 
 def _watched(operator: Operator, call: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    frame = _getframe(1)
-    frame = frame.f_back or frame
+    frame = _caller_of(_getframe(1))
     targets = operator.targets(args, kwargs)
     hits: list[writes.Hit] = []
     for target in targets:

@@ -1,5 +1,6 @@
 """What is known about each storage: the saves that rest on it, and the writes that they have suffered."""
 
+import os
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -174,6 +175,8 @@ unfiled_storages: set[int] = set()  # by address; one that has gone only causes 
 _use_count = C._storage_Use_Count
 _UNSHARED = 2  # one tensor, and the storage's Python object
 lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not live on in a child
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def ledger_of(storage: UntypedStorage) -> Ledger:
@@ -188,6 +191,14 @@ def defer(save: Save, storages: list[UntypedStorage]) -> None:
     unfiled.append(ref(save))
     for storage in storages:
         unfiled_storages.add(storage._cdata)
+
+
+def prune_unfiled() -> int:
+    """Returns how many saves are left."""
+    with lock:
+        count = len(unfiled)
+        unfiled[:count] = [known for known in unfiled[:count] if known() is not None]
+    return len(unfiled)
 
 
 def file_saves() -> None:

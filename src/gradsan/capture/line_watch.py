@@ -149,7 +149,7 @@ def _check(region: Region) -> bool:
     if changed and _tracer.position and (history := ledger.history()):
         frame, offset = _tracer.position
         stack = frame.f_code, offset, stacks.callers_of(frame)
-        key = (id(frame.f_code), stacks.resolve(stack)[-1].line), stacks.identity(stack[2])
+        key = (frame.f_code.co_filename, stacks.resolve(stack)[-1].line), stacks.identity(stack[2])
         writes.count(history, Write(key, stack, "", Channel.OUTSIDE, region.extent))
     region.checksum, region.recorded = checksum, _recorded(ledger)
     return True

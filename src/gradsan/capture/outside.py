@@ -14,7 +14,6 @@ from gradsan.capture.quiet import quiet
 
 # Weights loaded from a file look just like NumPy's memory, and copying them at every save would double a model.
 _LARGEST_PARAMETER = 1 << 16
-_CAREFUL_BACKWARDS = 2
 
 dlpack_exports: set[ref[Ledger]] = set()  # unlike sharing with NumPy, these leave the storage `resizable()`
 # Holds False for the first steps, and True once memory is known to be shared. While empty, op results go unasked.
@@ -66,7 +65,7 @@ def note_fault(stack: stacks.Stack, *, located: bool) -> None:
 
 
 def after_backward(count: int) -> None:
-    if count == _CAREFUL_BACKWARDS:
+    if count == session.CAREFUL_BACKWARDS:
         sharing.discard(False)
         line_watch.narrow()
 

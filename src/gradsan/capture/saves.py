@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradsan.capture import memory, outside, verdict
 from gradsan.capture.internals import C
-from gradsan.capture.ledgers import Save, defer, file_saves, unfiled, unfiled_storages
+from gradsan.capture.ledgers import Save, defer, prune_unfiled, unfiled, unfiled_storages
 from gradsan.capture.memory import PLAIN
 from gradsan.capture.patching import hide_own_frames
 from gradsan.capture.quiet import alias_of
@@ -20,7 +20,7 @@ S = TypeVar("S", bound=Save)
 # Each is told of every new save while it is listed, which is briefly or never.
 observers: list[Callable[[Save], None]] = []
 
-_FILE_AT = 8192
+_prune_at = 8192  # a program that never calls backward must not gather dead saves
 _dispatch_modes = C._len_torch_dispatch_stack
 _defer, _note_storage = unfiled.append, unfiled_storages.add
 _dlpack_exports, _sharing = outside.dlpack_exports, outside.sharing
@@ -39,7 +39,7 @@ def pack(tensor: Tensor) -> Save:
     save.stack = frame.f_code, frame.f_lasti, callers if type(callers) is Callers else callers_of(frame)
     if not tensor.is_leaf:  # keeping an output itself would keep its own node alive for good
         save.tensor = alias_of(tensor) if _dispatch_modes() else tensor.detach()
-        if not (observers or _sharing or tensor._is_view() or len(unfiled) > _FILE_AT):
+        if not (observers or _sharing or tensor._is_view() or len(unfiled) > _prune_at):
             _defer(ref(save))
             return save
     else:
@@ -48,7 +48,7 @@ def pack(tensor: Tensor) -> Save:
         storage = tensor.untyped_storage()
     except RuntimeError:  # it has none of its own
         return enrol(save, tensor)
-    if observers or _dlpack_exports or len(unfiled) > _FILE_AT or not storage.resizable():
+    if observers or _dlpack_exports or len(unfiled) > _prune_at or not storage.resizable():
         return enrol(save, tensor)
     _defer(ref(save))
     _note_storage(storage._cdata)
@@ -56,10 +56,11 @@ def pack(tensor: Tensor) -> Save:
 
 
 def enrol(save: S, tensor: Tensor) -> S:
+    global _prune_at
     storages = memory.storages(tensor)
     defer(save, storages)
-    if len(unfiled) > _FILE_AT:
-        file_saves()
+    if len(unfiled) > _prune_at:
+        _prune_at = 8192 + 2 * prune_unfiled()
     for storage in storages:
         if _dlpack_exports or not storage.resizable():
             outside.guard(save, tensor, storage)

@@ -1,5 +1,6 @@
 """Who is listening."""
 
+import threading
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -7,9 +8,16 @@ if TYPE_CHECKING:
 
 watchers: "list[Watcher]" = []
 
+# For this many backward calls, a watch also makes the checks that are too slow to leave on without a reason.
+CAREFUL_BACKWARDS = 3
+
 
 def watcher() -> "Watcher | None":
-    return watchers[-1] if watchers else None
+    """The innermost one that this thread started, or else the latest of all."""
+    if len(watchers) < 2:
+        return watchers[0] if watchers else None
+    thread = threading.get_ident()
+    return next((each for each in reversed(watchers) if each.thread == thread), watchers[-1])
 
 
 def blind_spot(sentence: str) -> None:

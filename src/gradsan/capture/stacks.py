@@ -69,12 +69,12 @@ def graft(frame: FrameType, callers: Stack) -> None:
     frame.f_trace = Callers(callers)
 
 
-def identity(stack: Stack) -> tuple[int, ...]:
-    """Equal for equal stacks while their code is alive. Hashing a code object itself is slow."""
-    key: list[int] = []
+def identity(stack: Stack | None) -> tuple[object, ...]:
+    """Equal for equal stacks. Hashing a code object itself is slow, and its id may be used again."""
+    key: list[object] = []
     while stack:
         code, offset, stack = stack
-        key += id(code), offset
+        key += code.co_filename, code.co_firstlineno, offset
     return tuple(key)
 
 

@@ -1,8 +1,10 @@
 """`watch`: the object that collects a program's findings and decides when to stop it."""
 
+import threading
 from collections.abc import Callable, Hashable
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from types import FrameType, TracebackType
 from typing import Self
 
@@ -10,7 +12,9 @@ import torch
 
 from gradsan import config as settings
 from gradsan.capture import installation, kernels, line_watch, outside, selftest, session, snapshots, stacks
+from gradsan.capture.adapters import tensor_hooks
 from gradsan.capture.backward import Found
+from gradsan.capture.patching import Patches
 from gradsan.capture.refusals import rendered
 from gradsan.codes import Code
 from gradsan.config import Config
@@ -48,32 +52,31 @@ class Watcher:
         self._merged: dict[Hashable, Finding] = {}
         self._put_off: list[Found] = []
         self._stop_by = 0
+        self._patches = Patches()
+        self.thread = 0
 
     def start(self) -> None:
         if self in session.watchers:
             raise GradsanError("this watcher is running already")
         selftest.require_supported_torch()
+        self.thread = threading.get_ident()
         session.watchers.append(self)
-        acquired = []
+        self._patches.on_undo(_set_copy_limit)
+        self._patches.on_undo(partial(session.watchers.remove, self))
         try:
             for layer in (installation.WRITES, installation.SAVES):
                 layer.acquire()
-                acquired.append(layer)
+                self._patches.on_undo(layer.release)
+            tensor_hooks.push_own(self._patches)
             if len(session.watchers) == 1:
                 selftest.check_capture()
         except Exception as error:
-            for layer in reversed(acquired):
-                layer.release()
-            session.watchers.remove(self)
+            self.stop()
             raise GradsanError(f"gradsan cannot watch PyTorch {torch.__version__} here: {error}") from error
         _set_copy_limit()
 
     def stop(self) -> None:
-        if self in session.watchers:
-            session.watchers.remove(self)
-            installation.SAVES.release()
-            installation.WRITES.release()
-            _set_copy_limit()
+        self._patches.undo()
 
     def __enter__(self) -> Self:
         self.start()

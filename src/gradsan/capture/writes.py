@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from gradsan.capture import ledgers, memory, refusals, session, stacks
 from gradsan.capture.ledgers import History, Ledger, Save, Write
+from gradsan.capture.naming import built_at
 from gradsan.capture.operators import Operator
 from gradsan.capture.quiet import quiet
 from gradsan.capture.snapshots import Snapshot
@@ -96,7 +97,7 @@ def describe(target: Tensor | None, storage: UntypedStorage | None, operator: Op
             stepping = running.f_locals.get("self")  # Dynamo's rewrite of the function has dropped it
             optimizer = "optimizer" if stepping is None else type(stepping).__name__
     # Two modules of one Sequential have the same stack.
-    key = stacks.identity(stack), operator.name, id(modules[0]()) if modules else 0
+    key = stacks.identity(stack), operator.name, _identity(modules[0]()) if modules else 0
     write = Write(
         key,
         stack,
@@ -111,6 +112,10 @@ def describe(target: Tensor | None, storage: UntypedStorage | None, operator: Op
         if memory.is_dense(target) and operator.channel is not Channel.RESHAPE:
             write.extent = memory.Window.of(target).extent
     return write
+
+
+def _identity(module: object) -> Hashable:
+    return stacks.identity(built_at.get(module)) or id(module)
 
 
 def version_of(tensor: Tensor) -> int:

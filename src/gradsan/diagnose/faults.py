@@ -132,4 +132,4 @@ def _why_no_line(code: Code, fault: Fault) -> str:
         return "the writing line is not known; it is looked for from the next save on, in the same thread"
     if not fault.saved_at:
         return "the tensor was saved out of gradsan's sight: before the watch, or under torch.func or torch.compile"
-    return "the write went past PyTorch's operators, as a custom kernel's does; `gradsan.freeze` cannot see it either"
+    return "the write came from a custom kernel, an unwatched thread, or backward itself adding to a `.grad`"

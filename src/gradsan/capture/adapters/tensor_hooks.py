@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from sys import _getframe
 from typing import Any, cast
 from weakref import ref
@@ -24,6 +25,7 @@ _top = getattr(_AUTOGRAD, "_top_saved_tensors_default_hooks", lambda _: None)
 class _Thread(threading.local):
     foreign = 0  # how many of the program's pairs lie above ours
     stepped_aside = False
+    pushed = False
 
 
 _thread = _Thread()
@@ -69,7 +71,6 @@ class HookedSave(Save):
 
 
 def install(patches: Patches) -> None:
-    push_own(patches)
     patches.wrap(_AUTOGRAD, "_push_saved_tensors_default_hooks", _push_wrapped)
     patches.wrap(_AUTOGRAD, "_pop_saved_tensors_default_hooks", _pop_wrapped)
     patches.wrap(_AUTOGRAD, "_top_saved_tensors_default_hooks", _top_foreign)
@@ -79,11 +80,20 @@ def install(patches: Patches) -> None:
 
 
 def push_own(patches: Patches) -> None:
+    """On the calling thread, unless it has them."""
+    if _thread.pushed:
+        return
     theirs = _top(True)
     _push(*(_wrapped(*theirs) if theirs else (saves.pack, saves.unpack)))
-    _thread.foreign = int(bool(theirs))
-    thread = threading.get_ident()
-    patches.on_undo(lambda: _pop() if threading.get_ident() == thread and not _thread.stepped_aside else None)
+    _thread.pushed, _thread.foreign = True, int(bool(theirs))
+    patches.on_undo(partial(_pop_own, threading.get_ident()))
+
+
+def _pop_own(thread: int) -> None:
+    if threading.get_ident() == thread:
+        if not _thread.stepped_aside:
+            _pop()
+        _thread.pushed = _thread.stepped_aside = False
 
 
 def are_ours_on_top() -> bool:
