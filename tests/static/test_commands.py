@@ -214,3 +214,7 @@ def test_nothing_is_run_and_torch_is_not_imported(package):
         done = package.gradsan(*arguments)
         assert (done.returncode, "blocks.py:2" in done.stdout) == (1, True)
     assert not Path("ran").exists()
+
+
+def test_a_fault_in_the_source_that_gives_another_error_is_not_accused(package, reading):
+    assert reading.explain(ERROR.format("SumBackward1"), ".").findings[0].writes == []

@@ -38,7 +38,9 @@ def command(paths: tuple[str, ...], output_format: str, output_file: Path | None
         suggest(findings)
     checked = f"{counted(len(sources) - len(result.unread), 'file')} ({counted(result.lines, 'line')})"
     summary = f"{counted(len(findings), 'fault')} in {checked}"
-    if not findings:
+    if len(result.unread) == len(sources):
+        summary = "no file was checked"
+    elif not findings:
         summary = f"no sure fault in {checked}; `gradsan run` also finds those that depend on values"
     write_report(Report(findings, summary, result.unread), output_format, output_file)
     sys.exit(1 if findings else MISUSE if result.unread else 0)

@@ -31,7 +31,8 @@ def command(log: str, source: str | None, output_format: str, output_file: Path 
     """
     if log in list(Code) and not os.path.isfile(log):
         text = catalogue.markdown(Code(log))
-        output_file.write_text(text, encoding="utf-8") if output_file else click.echo(text, nl=False)
+        with click.open_file(output_file or "-", "w", encoding="utf-8") as stream:
+            stream.write(text)
         return
     if output_file and os.path.exists(log) and output_file.exists() and output_file.samefile(log):
         raise GradsanError(f"will not write the report over the log: {log}")
@@ -39,8 +40,8 @@ def command(log: str, source: str | None, output_format: str, output_file: Path 
 
     settings = config.load(source or os.curdir)
     try:
-        with click.open_file(log, "rb") as stream:
-            report = explain(stream, "<stdin>" if log == "-" else log, source, settings)
+        with click.open_file(log, "rb") as data:
+            report = explain(data, "<stdin>" if log == "-" else log, source, settings)
     except OSError as error:
         hint = did_you_mean(log, list(Code)) if re.fullmatch(r"[a-z_-]+", log) else ""
         raise GradsanError(f"cannot read {log}: {error.strerror}{hint}") from None

@@ -22,6 +22,7 @@ class Suspect:
     score: float
     writes: list[Write]
     conflict: Conflict | None = None  # none if no path from a save to this write was found
+    fits: bool = False  # PyTorch would name the logged node
 
 
 class Reader:
@@ -83,12 +84,18 @@ class Lineup:
     def _suspects(self, tape: Tape) -> Iterator[Suspect]:
         for conflict in tape.conflicts:
             writes = [write for write in conflict.writes if not write.silent]
-            if writes and (writes[0].at.file != self._pasted or self._node_fit(conflict.save, writes) > 0):
+            if not writes:
+                continue
+            fits = self._node_fit(conflict.save, writes) > 0
+            if fits or _passes_through(conflict.save.at, self._saver) or self._is_logged_backward(conflict):
                 sure = [write for write in conflict.sure_writes if not write.silent]
-                yield Suspect(self._score(conflict, writes), sure or writes, conflict)
+                yield Suspect(self._score(conflict, writes), sure or writes, conflict, fits)
         for write in tape.writes:
             if not write.silent:
                 yield Suspect(self._score_alone(write), [write])
+
+    def _is_logged_backward(self, conflict: Conflict) -> bool:
+        return _passes_through(conflict.use, shown(self.error.frames))
 
     def _score(self, conflict: Conflict, writes: Sequence[Write]) -> float:
         save, message = conflict.save, self._message
@@ -98,7 +105,7 @@ class Lineup:
         if self._saver:
             score += 5 if _passes_through(save.at, self._saver) else -2
         if conflict.use and self.error.frames:
-            score += 1 if _passes_through(conflict.use, shown(self.error.frames)) else -1
+            score += 1 if self._is_logged_backward(conflict) else -1
         if message.writes:
             repeated = message.writes > 1 and any(write.repeated or write.optimizer for write in writes)
             score += 1 if len(writes) == message.writes else 0.75 if repeated else -0.5

@@ -57,9 +57,10 @@ def _overwritten(lineup: Lineup, with_source: bool) -> Finding:
         made = findings.of_conflict(conflict, suspects[0].writes, message.tensor, message.versions or (0, 0))
         made.notes.pop("why", None)
         made.notes = {"log": _decoded(error, reading), **made.notes}
-        convincing = suspects[0].score >= CONVINCING
+        convincing = suspects[0].fits and suspects[0].score >= CONVINCING
         made.confidence = "high" if convincing else "medium"
-        basis = f"the source {'leads' if convincing else 'may lead'} from the save to this write, and fits the log"
+        basis = f"the source {'leads' if convincing else 'may lead'} from the save to this write"
+        basis += ", and fits the log" if suspects[0].fits else ", though the log names another node"
         if not convincing and (others := [cause for cause in reading.causes if cause.code is not made.code][:1]):
             made.notes["or else"] = others[0].text
         made.writes += _suspect_sites(suspects[1:], made.writes)

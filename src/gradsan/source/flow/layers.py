@@ -161,10 +161,11 @@ def maybe_in_place(
     if isinstance(flag, Const) or not isinstance(source, Tensor):
         return run.tensors.apply(in_place, call, layer=layer)
     run.tensors.write(Write(source, call.at, in_place.name, sure=False, layer=layer))
-    run.tape.doubts += 1  # which of the two it saves depends on the flag
-    result = run.tensors.apply(op, call) if "result" not in op.saves else None
-    run.tape.doubts -= 1
-    return result or run.tensors.apply(op, call)
+    doubt = "result" not in op.saves  # in place, it would not save its input
+    run.tape.doubts += doubt
+    result = run.tensors.apply(op, call)
+    run.tape.doubts -= doubt
+    return result
 
 
 def weights_of(run: Interpreter, model: Tensor | Instance) -> Tensor:

@@ -155,14 +155,9 @@ def _run_op(run: Interpreter, name: str, call: Call) -> Value | None:
     flag = call.get(op.params.index("inplace"), "inplace", FALSE) if "inplace" in op.params else FALSE
     if constant(flag, True) and (in_place := ops.find(f"{op.name}_", one_tensor=True)):
         return layers.maybe_in_place(run, op, in_place, call, flag, None)
-    if (
-        name == "F.embedding"
-        and call.get(3, "max_norm") is not NONE
-        and isinstance(weight := call.get(1, "weight"), Tensor)
-    ):
-        run.tensors.write_unrecorded(
-            Write(weight, call.at, "embedding_renorm_", isinstance(call.get(3, "max_norm"), Const))
-        )
+    weight, limit = call.get(1, "weight"), call.get(3, "max_norm")
+    if name == "F.embedding" and limit is not NONE and isinstance(weight, Tensor):
+        run.tensors.write_unrecorded(Write(weight, call.at, "embedding_renorm_", isinstance(limit, Const)))
     if name == "einsum":
         return run.tensors.apply(op, Call(call.at, [Seq([*call.tensors()])]))
     return run.tensors.apply(op, call)
@@ -182,8 +177,7 @@ def _write_all(run: Interpreter, name: str, call: Call, recorded: bool) -> Value
     if not name.endswith("_"):
         return run.tensors.opaque(name, call)
     for tensor in tensors_in(target):
-        write = Write(tensor, call.at, name)
-        run.tensors.write(write) if recorded else run.tensors.write_unrecorded(write)
+        (run.tensors.write if recorded else run.tensors.write_unrecorded)(Write(tensor, call.at, name))
     return target
 
 

@@ -52,11 +52,8 @@ class Survey:
 
 
 def _is_at_its_origin(finding: Finding) -> bool:
-    return "Sequential(" in _line_of(finding) and bool(finding.origins)
-
-
-def _line_of(finding: Finding) -> str:
-    return linecache.getline(finding.writes[0].innermost.file, finding.writes[0].innermost.line)
+    write = finding.writes[0].innermost
+    return bool(finding.origins) and "Sequential(" in linecache.getline(write.file, write.line)
 
 
 def survey(sources: Sequence[str], roots: Sequence[str]) -> Survey:
@@ -104,7 +101,7 @@ def _survey_file(file: str, roots: Sequence[str], made: Survey) -> str:
         return f"line {error.lineno}: {error.msg}" if error.lineno else str(error.msg)
     except (OSError, ValueError, RecursionError, MemoryError) as error:
         return getattr(error, "strerror", None) or str(error) or "it is nested too deeply"
-    made.lines += text.count("\n")
+    made.lines += text.count("\n") + (text[-1:] not in "\n")
     try:
         for entry in entries.entries(source, roots, thorough=False) if source else ():
             for tape, found in paths.certain(entry, roots):

@@ -260,7 +260,7 @@ class Tensors:
 
 def _repeats(step: Alias) -> bool:
     """`expand_as`, and an `expand` that starts with a size of 1, often change nothing."""
-    sizes = getattr(step.at.node, "args", ())
+    sizes = step.at.node.args if isinstance(step.at.node, ast.Call) else []
     return step.op == "expand" and bool(sizes) and getattr(sizes[0], "value", None) != 1
 
 
