@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Literal
 
@@ -164,10 +165,10 @@ def assigned_to(scope: ast.AST, name: str) -> list[ast.expr]:
     return values
 
 
-def _bindings(scope: ast.AST, name: str) -> Iterator[ast.expr]:
-    for target, value in _assignments(_own_nodes(scope)):
-        if isinstance(target, ast.Name) and target.id == name:
-            yield value
+@lru_cache(maxsize=1024)
+def _bindings(scope: ast.AST, name: str) -> list[ast.expr]:
+    pairs = _assignments(_own_nodes(scope))
+    return [value for target, value in pairs if isinstance(target, ast.Name) and target.id == name]
 
 
 def _assignments(nodes: Iterator[ast.AST]) -> Iterator[tuple[ast.expr, ast.expr]]:
