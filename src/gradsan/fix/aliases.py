@@ -54,6 +54,19 @@ def is_variable(node: ast.expr) -> bool:
     return isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and base_of(node) is None
 
 
+def can_rebind(spot: Expression) -> bool:
+    """Whether assigning to it replaces a tensor, instead of writing into one: a variable, or an item of a list."""
+    if is_variable(spot.node):
+        return True
+    if not isinstance(spot.node, ast.Subscript):
+        return False
+    name, made = key(spot.node.value), definition(spot.at(spot.node.value))
+    if made and isinstance(made.node, ast.Call):
+        return called_name(made.node) in ("list", "dict", "defaultdict", "OrderedDict")
+    is_literal = made and isinstance(made.node, ast.List | ast.ListComp | ast.Dict | ast.DictComp)
+    return bool(is_literal or {f"{name}.append", f"{name}.items"} & reads(spot.scope))
+
+
 def is_partial(node: ast.expr) -> bool:
     return any(isinstance(layer, ast.Subscript) and base_of(layer) for layer in layers(node))
 

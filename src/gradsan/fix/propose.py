@@ -1,4 +1,4 @@
-"""Ranked candidates for a finding. `gradsan run` prints the first as its help, and `gradsan fix` tries them in order."""
+"""Ranked candidates for a finding. `run` prints the first as its help, and `fix` tries them in order."""
 
 import ast
 from collections.abc import Callable, Iterable, Iterator
@@ -81,7 +81,12 @@ def _rules(finding: Finding) -> list[_Rule]:
 
 
 def _for_tensor(write: Write | None) -> list[_Rule]:
-    others: list[_Rule] = [copies.in_caller, schedule.write_after_backward, copies.of_model_state]
+    others: list[_Rule] = [
+        out_of_place.rewrite_item,
+        copies.in_caller,
+        schedule.write_after_backward,
+        copies.of_model_state,
+    ]
     if write is None:
         return [*_AT_READER, *others]
     if write.is_refill and not isinstance(write.target.node, ast.Subscript):
@@ -90,9 +95,15 @@ def _for_tensor(write: Write | None) -> list[_Rule]:
         is_whole = write.form != "indexed" and not isinstance(write.root.node, ast.Name)
         rebind: list[_Rule] = [out_of_place.rewrite] if is_whole and _drops_result(write) else []
         return [*rebind, *_AT_READER, *others, *_AT_WRITER]
-    if write.form == "indexed" and not write.is_on_argument and not _is_through_alias(write):
-        stack: list[_Rule] = [stacking.rewrite]
-        return [out_of_place.rewrite, copies.of_saved_slice, copies.before_write, *stack, *_AT_READER, *others]
+    if write.form == "indexed" and not _is_through_alias(write):
+        return [
+            out_of_place.rewrite,
+            copies.of_saved_slice,
+            copies.before_write,
+            stacking.rewrite,
+            *_AT_READER,
+            *others,
+        ]
     return [*_AT_WRITER, *_AT_READER, *others]
 
 
@@ -102,4 +113,4 @@ def _drops_result(write: Write) -> bool:
 
 def _is_through_alias(write: Write) -> bool:
     value = aliases.definition(write.root)
-    return bool(value and any(aliases.sources(value.node)))
+    return write.is_on_argument or bool(value and any(aliases.sources(value.node)))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from gradsan.findings import Edit, Finding, Fix, Frame, Site
+from gradsan.findings import Edit, Finding, Fix
 from gradsan.fix import records
 from gradsan.fix.editing import Candidate, Inapplicable
 from gradsan.fix.patch import Patch
@@ -41,10 +41,10 @@ class Search:
         self.current = first  # the run of the patch so far, which is the reference for the next candidate
         self.settled: list[Settled] = []
 
-    def run(self, wanted: Callable[[Finding], bool] = lambda finding: True) -> None:
+    def run(self) -> None:
         tries_together = True
         for _ in range(_ROUNDS):
-            unsettled = [f for f in self.current.findings if identity(self.current, f) not in self._left and wanted(f)]
+            unsettled = [f for f in self.current.findings if identity(self.current, f) not in self._left]
             if not unsettled:
                 break
             self.current.patch.show_to_linecache()
@@ -147,19 +147,12 @@ class Search:
         self.settled.append(Settled(self._as_on_disk(finding, fixes), False, tried))
 
     def _as_on_disk(self, finding: Finding, fixes: list[Fix]) -> Finding:
-        def lines(frame: Frame) -> dict[str, int]:
-            return {
-                end: self.current.patch.original_line(frame.file, getattr(frame, end)) for end in ("line", "end_line")
-            }
+        data = replace(finding, fixes=[]).to_json()
+        self._renumber(data)
+        return replace(Finding.from_json(data), fixes=fixes)
 
-        def moved(site: Site) -> Site:
-            frames = {
-                part: tuple(Frame(**vars(f) | lines(f)) for f in getattr(site, part)) for part in ("stack", "callers")
-            }
-            return Site(**vars(site) | lines(site) | frames)
-
-        sites = {role: list(map(moved, value)) for role, value in vars(finding).items() if role in _ROLES}
-        return Finding(**vars(finding) | sites | {"fixes": fixes, "notes": dict(finding.notes)})
-
-
-_ROLES = ("writes", "saves", "origins", "aliases", "uses")
+    def _renumber(self, data: object) -> None:
+        if isinstance(data, dict) and "end_line" in data:
+            data |= {end: self.current.patch.original_line(data["file"], data[end]) for end in ("line", "end_line")}
+        for part in data.values() if isinstance(data, dict) else data if isinstance(data, list | tuple) else ():
+            self._renumber(part)

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from typing import Generic, TypeVar
 
 from gradsan.findings import Frame, Site
@@ -118,9 +119,9 @@ def spot_of(frame: Frame) -> Spot[ast.AST] | None:
 
 
 def call_chain(site: Site) -> list[Spot[ast.AST]]:
-    """The site's frames that have source, innermost first."""
+    """The site's frames innermost first, as far as they have source."""
     frames = (*reversed(site.stack or (site,)), *site.callers)
-    return [spot for frame in frames if (spot := spot_of(frame))]
+    return list(filter(None, takewhile(bool, map(spot_of, frames))))
 
 
 def lines_of(file: str, first: int, last: int) -> list[str]:

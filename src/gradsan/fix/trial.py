@@ -25,7 +25,7 @@ from gradsan.launch.outcome import Outcome, may_be_a_probe
 from gradsan.launch.target import Target
 
 _POLL = 0.05  # seconds
-_GRACE = 5.0  # seconds for the other ranks to reach the step at which one has stopped
+_GRACE = 15.0  # seconds for the other ranks to reach the step at which one has stopped
 _SLOWEST = 10  # times the longest run so far, and a minute more, before a patched program counts as hung
 _ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Interrupt)\b.*)", re.MULTILINE)
 _OUTPUT_TAIL = 1 << 14
@@ -122,6 +122,19 @@ def _remove(paths: Iterable[str]) -> None:
                 os.remove(path)
 
 
+def _ranks_beside(pid: int) -> set[int]:
+    """The processes that were started together with this one, to run the same Python."""
+    ranks = set()
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        parent = process.parent()
+        for other in parent.children() if parent and parent.pid != os.getpid() else ():
+            with suppress(psutil.Error):
+                if other.exe() == process.exe() and "resource_tracker" not in " ".join(other.cmdline()):
+                    ranks.add(other.pid)
+    return ranks
+
+
 class _Stopper:
     """Kills the processes that the run started, all at once, when those that train have stopped."""
 
@@ -143,9 +156,9 @@ class _Stopper:
         first_stop = None
         while not self._ended.wait(_POLL):
             now = time.monotonic()
-            if stopped := len(list(self._folder.glob("*" + shield.STOPPED))):
+            if stopped := {int(path.stem) for path in self._folder.glob("*" + shield.STOPPED)}:
                 first_stop = first_stop or now
-                if stopped >= len(list(self._folder.glob("*" + records.SUFFIX))) or now > first_stop + _GRACE:
+                if _ranks_beside(min(stopped)) <= stopped or now > first_stop + _GRACE:
                     return self._kill()
             elif self._deadline and now > self._deadline:
                 self.timed_out = True

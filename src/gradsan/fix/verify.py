@@ -10,7 +10,7 @@ from gradsan.codes import Code
 from gradsan.findings import Finding
 from gradsan.fix import records
 from gradsan.fix.trial import Run
-from gradsan.launch.outcome import may_be_a_probe as is_refused
+from gradsan.launch.outcome import REFUSED_BY_PYTORCH
 from gradsan.render.text import counted
 
 
@@ -18,6 +18,10 @@ from gradsan.render.text import counted
 class Verdict:
     label: Literal["verified", "differs", "not-compared", "refused"]
     evidence: str
+
+
+def is_refused(finding: Finding) -> bool:
+    return finding.code in REFUSED_BY_PYTORCH
 
 
 def identity(run: Run, finding: Finding) -> Hashable:

@@ -19,7 +19,8 @@ class Write:
     @property
     def root(self) -> Expression:
         """The variable that the target starts from."""
-        return self.target.at(aliases.root_of(self.target.node))
+        layers = [self.target.at(layer) for layer in aliases.layers(self.target.node)]
+        return next(filter(aliases.can_rebind, layers), layers[-1])
 
     @property
     def name(self) -> str:
@@ -68,6 +69,8 @@ def _names(node: ast.AST) -> set[str]:
 
 def write_at(site: Site) -> Write | None:
     spot, written = spot_of(site.innermost), written_at(site.innermost)
+    if spot and isinstance(spot.node, ast.AugAssign) and aliases.can_rebind(spot.at(spot.node.target)):
+        return Write(spot, "augmented", spot.at(spot.node.target))
     return Write(spot, written.form, spot.at(written.target)) if spot and written.target else None
 
 

@@ -8,7 +8,7 @@ from gradsan.diagnose.syntax import called_name
 from gradsan.findings import Finding
 from gradsan.fix import aliases, editing
 from gradsan.fix.editing import Candidate, Splice, edits, insert_after, insert_before, keyword
-from gradsan.fix.spots import Expression, Spot, Statement, call_chain
+from gradsan.fix.spots import FUNCTIONS, Expression, Spot, Statement, call_chain
 from gradsan.fix.timeline import Timeline, binds, calls, feeding, inputs, loss_names, timeline_of
 
 _CONSTANT = re.compile(r"old|prev|target|adv|return|ref|teacher|baseline|fixed")
@@ -149,11 +149,10 @@ def _made_before_loop(finding: Finding, line: Timeline, body: list[Statement], n
 
 def _kept_in_attribute(finding: Finding, line: Timeline) -> Iterator[Candidate]:
     """For a module that reads `self.x` and then stores a result in it."""
-    scopes = dict.fromkeys((spot.at(spot.scope) for site in finding.saves for spot in call_chain(site)))
-    scopes |= dict.fromkeys(
-        line.backward.at(node) for node in ast.walk(line.backward.tree) if getattr(node, "name", "") == "forward"
-    )
-    for scope in (scope for scope in scopes if not isinstance(scope.node, ast.Module)):
+    saving = (spot.at(spot.scope) for site in finding.saves for spot in call_chain(site))
+    functions = (node for node in ast.walk(line.backward.tree) if isinstance(node, FUNCTIONS))
+    forwards = (line.backward.at(node) for node in functions if node.name == "forward")
+    for scope in dict.fromkeys(scope for scope in (*saving, *forwards) if not isinstance(scope.node, ast.Module)):
         body = [scope.at(node) for node in scope.node.body]
         stored = {name for statement in body for name in binds(statement.node) if name.startswith("self.")}
         carried = sorted(stored & inputs(scope.node.body, stored))

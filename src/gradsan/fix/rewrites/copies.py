@@ -33,7 +33,7 @@ def _own_copy(write: Write, saves: list[Spot[ast.AST]], method: str) -> Splice:
     root, statement = write.root, write.spot.statement
     if write.form in ("call", "flag") and not isinstance(statement.node, ast.Expr):
         return suffix(write.target, method)
-    if not aliases.is_variable(root.node) or write.spot.is_deferred:
+    if not aliases.can_rebind(root) or write.spot.is_deferred:
         return suffix(write.target, method)
     local_saves = [save for save in saves if save.scope is root.scope]
     if isinstance(root.node, ast.Name):  # one copy serves a whole loop that saves nothing
@@ -53,7 +53,7 @@ def _follows_directly(statement: Statement, definition: Statement, saves: list[S
 
 
 def in_caller(finding: Finding) -> Iterator[Candidate]:
-    """Gives a function that writes its argument a copy, for when the function is right as it is or is not the user's."""
+    """Gives a copy to a function that writes its argument, if that is its job or it is not the user's."""
     for site, write in zip(finding.writes[:1], writes_of(finding), strict=False):
         for call in call_chain(site)[1 : max(len(site.stack), 2)]:
             if not isinstance(call.node, ast.Call):
@@ -65,9 +65,10 @@ def in_caller(finding: Finding) -> Iterator[Candidate]:
                     splice = insert_before(call.statement, f"{argument.text} = {argument.text}.clone()")
                 else:
                     continue
-                yield Candidate(
-                    f"pass a copy of `{_short(argument)}`", edits([splice]), private_reading(finding, write)
-                )
+                name = _short(argument)
+                reading = f"the call also changes `{name}`, which is read again afterwards. That is rarely meant"
+                is_private = bool(private_reading(finding, write))
+                yield Candidate(f"pass a copy of `{name}`", edits([splice]), reading * is_private)
 
 
 def _arguments_for(call: Spot[ast.Call], write: Write) -> list[Expression]:
@@ -109,6 +110,8 @@ def _for_saves(finding: Finding, least: int) -> Iterator[Candidate]:
         return
     for rank in range(_GUESSES if not least else 1):
         chosen = [guesses[min(rank, len(guesses) - 1)][1] for guesses in ranked]
+        if not rank:  # an op may save two parts of one tensor, as in `x[0] * x[1]`
+            chosen += [value for guesses in ranked for score, value in guesses if score == _RELATED + _PARTIAL]
         splices = [suffix(value, ".clone()") for value in chosen]
         if chosen[0] == spot_of(finding.saves[0].innermost):
             yield Candidate("go on with a copy of the saved result", edits(splices))

@@ -32,6 +32,19 @@ def rewrite(finding: Finding) -> Iterator[Candidate]:
         yield Candidate("write it out of place", edits(splices), private_reading(finding, writes[0]))
 
 
+def rewrite_item(finding: Finding) -> Iterator[Candidate]:
+    """For `xs[i] += y`, should `xs` be a list that the source does not show."""
+    for spot in (write.spot for write in writes_of(finding)[:1]):
+        match spot.node:
+            case ast.AugAssign(target=ast.Subscript(slice=ast.Name() | ast.Constant() | ast.UnaryOp() | ast.BinOp())):
+                yield Candidate("write it out of place", edits([_rebound(spot.at(spot.node))]))
+
+
+def _rebound(update: Spot[ast.AugAssign]) -> Splice:
+    target = update.at(update.node.target).text
+    return replace(update, f"{target} = {_operation(update, target)}")
+
+
 def _out_of_place(finding: Finding, write: Write) -> list[Splice]:
     spot, node, statement = write.spot, write.spot.node, write.spot.statement.node
     if write.form == "indexed" and isinstance(statement, ast.Assign | ast.AugAssign):
@@ -40,9 +53,9 @@ def _out_of_place(finding: Finding, write: Write) -> list[Splice]:
         return _without_out(spot.at(node), write.target)
     if isinstance(node, ast.Call) and aliases.is_in_place(node):
         return _without_underscores(finding, spot.at(node))
-    if aliases.is_variable(write.target.node):
+    if aliases.can_rebind(write.target):
         if isinstance(node, ast.AugAssign):
-            return [replace(spot, f"{write.target.text} = {_operation(spot.at(node), write.target.text)}")]
+            return [_rebound(spot.at(node))]
         if write.form == "rebind":
             return [replace(spot, write.target.text)]
     raise Inapplicable
@@ -64,7 +77,7 @@ def _operation(update: Spot[ast.AugAssign], left: str) -> str:
 
 
 def _without_out(call: Spot[ast.Call], out: Expression) -> list[Splice]:
-    if not aliases.is_variable(out.node):
+    if not aliases.can_rebind(out):
         raise Inapplicable
     rebinding = [prefix(call, f"{out.text} = ")] if isinstance(call.parent, ast.Expr) else []
     return [*rebinding, set_keywords(call, without=[out.node])]
@@ -88,7 +101,7 @@ def _without_underscores(finding: Finding, call: Spot[ast.Call]) -> list[Splice]
         return splices
     if finding.code is Code.SHARED_GRADIENT and call.scope.body[-1] is call.parent:
         return [prefix(call, "return "), *splices]  # a hook hands its result back
-    if not aliases.is_variable(target):
+    if not aliases.can_rebind(call.at(target)):
         raise Inapplicable
     return [prefix(call, f"{call.at(target).text} = "), *splices]
 

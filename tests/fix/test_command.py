@@ -1,0 +1,136 @@
+import json
+import os
+import py_compile
+import subprocess
+from pathlib import Path
+
+LOOP = """
+    import torch
+    net = torch.nn.Linear(4, 4)
+
+    def train(steps):
+        for step in range(steps):
+            forward(net(torch.randn(3, 4))).sum().backward()
+            with torch.no_grad():
+                for weight in net.parameters():
+                    weight -= 0.01 * weight.grad
+"""
+FAULTY = """
+    def forward(x):
+        y = x.exp()
+        y += 1
+        return y
+"""
+
+
+def fix(project, *arguments, **options):
+    done = project.gradsan("fix", "--output-format", "json", "--output-file", "report.json", *arguments, **options)
+    assert done.returncode < 2, done.stderr
+    return done, json.loads(Path("report.json").read_text())["findings"]
+
+
+def verdicts(findings):
+    return [finding["fixes"][0]["verdict"] for finding in findings]
+
+
+def test_the_diff_covers_two_files_and_no_file_is_touched(project):
+    model = project.write("model.py", FAULTY.replace("forward", "inner"))
+    py_compile.compile(model)
+    main = project.write(
+        "main.py",
+        LOOP
+        + """
+    import inspect, model, os
+    def forward(x):
+        y = model.inner(x).tanh()
+        y *= 2
+        return y
+    assert ("y + 1" in inspect.getsource(model)) == ("y * 2" in inspect.getsource(forward))
+    try:
+        open("train.log", "w").write("new")
+        for epoch in range(100):
+            train(1)
+            torch.save(net.state_dict(), "last.pt")
+            torch.save(net.state_dict(), f"epoch{epoch}.pt")
+    finally:
+        os.remove("last.pt")
+    """,
+    )
+    for name in ("last.pt", "train.log"):
+        project.write(name, "precious")
+    before = {path: path.read_bytes() for path in project.folder.rglob("*") if path.is_file()}
+    done, findings = fix(project, "main.py")
+    assert (done.returncode, verdicts(findings)) == (1, ["verified"] * 2)
+    assert "2 faults in 2 runs" in done.stderr
+    os.remove("report.json")
+    assert {path: path.read_bytes() for path in project.folder.rglob("*") if path.is_file()} == before
+    subprocess.run(["git", "apply"], input=done.stdout, text=True, check=True)
+    assert "y = y + 1" in Path(model).read_text()
+    assert "y = y * 2" in Path(main).read_text()
+
+
+def test_two_readings_need_unsafe_fixes(project):
+    source = """
+    def shifted(x):
+        x += 1
+        return x.sin()
+    def forward(x):
+        return shifted(x) + shifted(x)
+    train(100)
+    """
+    main = Path(project.write("main.py", LOOP + source))
+    done, findings = fix(project, "--write", "main.py")
+    assert (done.returncode, verdicts(findings), "x += 1" in main.read_text()) == (1, ["changes-training"], True)
+    assert "caller" in findings[0]["fixes"][0]["unsafe"]
+    done, _ = fix(project, "--write", "--unsafe-fixes", "main.py")
+    assert (done.returncode, "x = x + 1" in main.read_text()) == (0, True)
+
+
+def test_a_fault_behind_a_refused_write_is_fixed_too(project):
+    source = LOOP.replace("with torch.no_grad():", "if True:") + FAULTY.replace("y += 1", "if late: y += 1")
+    main = Path(project.write("main.py", source + "\n    late = False; train(1)\n    late = True; train(100)"))
+    done, findings = fix(project, "--write", "main.py")
+    assert (done.returncode, verdicts(findings)) == (0, ["not-compared", "verified"])
+    assert [finding["writes"][0]["line"] for finding in findings] == [9, 13]
+    assert project.python(str(main)).returncode == 0
+
+
+def test_a_program_that_is_not_repeatable(project):
+    source = LOOP + FAULTY + "\n    import os\n    net.bias.data += int.from_bytes(os.urandom(4)) / 2**32\n    train(9)"
+    project.write("main.py", source)
+    done, findings = fix(project, "main.py")
+    assert (done.stdout, verdicts(findings)) == ("", ["not-compared"])
+    assert "not repeatable" in findings[0]["fixes"][0]["evidence"]
+
+
+def test_an_installed_package_gets_an_upstream_diff_and_a_workaround(project):
+    library = Path(project.write("site-packages/zoo/__init__.py", "def scale(x):\n    x *= 2\n    return x\n"))
+    source = "\n    from zoo import scale\n    def forward(x):\n        return scale(x.exp())\n    train(100)"
+    main = Path(project.write("main.py", LOOP + source))
+    done, findings = fix(project, "--write", "main.py", env={"PYTHONPATH": str(library.parent.parent)})
+    assert (done.returncode, verdicts(findings)) == (0, ["verified"])
+    assert "--- a/zoo/__init__.py" in done.stderr
+    assert "x *= 2" in library.read_text()
+    assert "scale(x.exp().clone())" in main.read_text()
+
+
+def test_spawned_ranks_run_the_patch_and_the_parent_never_goes_on(project):
+    source = """
+    def worker(rank):
+        train(100)
+    if __name__ == "__main__":
+        try:
+            torch.multiprocessing.spawn(worker, nprocs=2)
+        finally:
+            os.mkfifo("reached")
+    """
+    project.write("main.py", "    import os" + LOOP + FAULTY + source)
+    _, findings = fix(project, "--steps", "2", "main.py")
+    assert "on 2 processes" in findings[0]["fixes"][0]["evidence"]
+    assert not os.path.exists("reached")
+
+
+def test_a_program_that_fails_first_is_no_clean_result(project):
+    project.write("main.py", "raise ValueError('no data')")
+    done = project.gradsan("fix", "main.py")
+    assert (done.returncode, "ValueError: no data" in done.stderr) == (2, True)
