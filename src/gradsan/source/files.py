@@ -50,6 +50,7 @@ def nodes_at(frame: Frame) -> list[ast.AST]:
     return path
 
 
+@lru_cache(maxsize=4096)
 def _positioned_children(node: ast.AST) -> list[ast.expr | ast.stmt]:
     children: list[ast.expr | ast.stmt] = []
     for child in ast.iter_child_nodes(node):
