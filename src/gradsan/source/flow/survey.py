@@ -8,6 +8,7 @@ import symtable
 import tokenize
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,7 +19,6 @@ from gradsan.source.flow.graph import Conflict, Refusal, Tape, Write
 _BYTES_PER_PROCESS = 1 << 20  # with less source than this, starting a process does not pay
 _FILES_PER_TASK = 16
 _MOST_CACHED_FILES = 300
-_RARE_COLLECTIONS = (100_000, 20, 20)  # syntax trees are large and stay; the default walks them again and again
 _LARGEST_FILE = 8 << 20
 
 
@@ -65,7 +65,7 @@ def survey(sources: Sequence[str], roots: Sequence[str]) -> Survey:
     if (processes := min(cores, len(tasks), 1 + size // _BYTES_PER_PROCESS, 32)) > 1:
         from concurrent.futures import ProcessPoolExecutor
 
-        with ProcessPoolExecutor(processes, initializer=gc.set_threshold, initargs=_RARE_COLLECTIONS) as pool:
+        with ProcessPoolExecutor(processes) as pool:
             parts: Iterable[Survey] = list(pool.map(read, tasks))
     else:
         parts = map(read, tasks)
@@ -77,11 +77,25 @@ def survey(sources: Sequence[str], roots: Sequence[str]) -> Survey:
 def _survey_files(sources: Sequence[str], roots: Sequence[str]) -> Survey:
     made = Survey()
     for file in sources:
-        if problem := _survey_file(file, roots, made):
-            made.unread.append(f"{file} was not checked: {problem}")
+        with _one_collection():
+            if problem := _survey_file(file, roots, made):
+                made.unread.append(f"{file} was not checked: {problem}")
     if len(linecache.cache) > _MOST_CACHED_FILES:
         linecache.clearcache()
     return made
+
+
+@contextmanager
+def _one_collection() -> Iterator[None]:
+    """Collects garbage only at the end. Left to itself, the collector walks the cached syntax trees again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if enabled:
+            gc.enable()
 
 
 def _survey_file(file: str, roots: Sequence[str], made: Survey) -> str:
