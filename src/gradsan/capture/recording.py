@@ -8,8 +8,10 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -100,7 +102,8 @@ class _Recorder:
         nn.modules.module.register_module_buffer_registration_hook(transparent(self._on_buffer))
         # These write from C++ and Rust, where the shield can't see them.
         patches.wrap(torch.serialization, "_open_zipfile_writer", lambda write, file: write(shield.divert(file)))
-        self._patches = patches
+        with suppress(ImportError):
+            patches.wrap(import_module("safetensors.torch"), "serialize_file", _serialize_elsewhere)
 
     def _add_param_group(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         if optimizer not in self._optimizers:
@@ -135,10 +138,6 @@ class _Recorder:
         if C._current_graph_task_id() != -1 or C._are_functorch_transforms_active() or torch.compiler.is_compiling():
             return False
         self._backwards += 1
-        if self._backwards == 1:
-            (self._folder / shield.TRAINING).touch()
-            if module := sys.modules.get("safetensors.torch"):
-                self._patches.wrap(module, "serialize_file", _serialize_elsewhere)
         if len(self._watcher.findings) > self._findings:
             self._findings = len(self._watcher.findings)
             (self._folder / f"{records.FAULT}{self._backwards}").touch()

@@ -12,7 +12,7 @@ from gradsan.source.flow.project import parameters
 _SHARING_CALLS = ops.VIEWS | ops.MAY_RETURN_INPUT | {"detach", "numpy", "from_numpy", "asarray", "rearrange"}
 _SHARING_ATTRIBUTES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 _STATE = re.compile(
-    r"cache|buf|mem|queue|bank|state|running|ema|stor|table|hist|slot|^out$|^dst|^dest|^p$|param|weight$"
+    r"cache|buf|mem|queue|bank|state(?!s)|running|(^|_)ema|acc|total|stor|table|hist|slot|^out$|^dst|^dest|^p$|param|weight$"
 )
 
 
@@ -78,9 +78,9 @@ def is_detached(node: ast.expr) -> bool:
     return any(name in ("detach", "data") for name in names)
 
 
-def looks_like_state(node: ast.expr) -> bool:
-    """Whether its name suggests a tensor that is written so that the write lasts."""
-    return not isinstance(node, ast.Name) or bool(_STATE.search(node.id))
+def looks_like_state(name: str) -> bool:
+    """Whether the name suggests a tensor that is written so that the write lasts."""
+    return bool(_STATE.search(name))
 
 
 def is_parameter(variable: Expression) -> bool:
@@ -164,7 +164,10 @@ def reads(node: ast.AST) -> set[str]:
     return {key(part) for part in parts if isinstance(part.ctx, ast.Load)} | set(map(key, updated))
 
 
-def is_read_after(variable: Expression) -> bool:
-    end, name = variable.statement.end[0], key(variable.node)
-    later = (node for node in variable.scope_nodes() if isinstance(node, ast.Name | ast.Attribute))
-    return any(node.lineno > end and key(node) == name for node in later)
+def is_read_again(variable: Expression) -> bool:
+    """Whether a later statement reads it, or any other in a loop that does not bind it afresh."""
+    statement, name = variable.statement, key(variable.node)
+    loops = [loop for loop in variable.loops if not is_bound_in(variable.node, loop)]
+    first = loops[-1].lineno if loops else statement.end[0]
+    uses = (variable.at(node) for node in variable.scope_nodes() if isinstance(node, ast.Name) and node.id == name)
+    return any(use.node.lineno >= first and not use.is_in(statement.node) for use in uses)

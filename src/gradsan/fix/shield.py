@@ -16,9 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-CREATED = "created"  # beside the runs' folders: paths between NULs
-TRANSIENT = "transient"  # in a run's folder: those of them that were made in training, or as temporary files
-TRAINING = "training"  # exists once any process has run a backward
+CREATED = "created"  # in the run's folder: paths between NULs
 STOPPED = ".stopped"  # after a process's id. It holds the reason, unless the run was simply long enough.
 
 _CACHES = ("__pycache__", ".cache", "torchinductor_", ".triton", ".pytest_cache")
@@ -26,6 +24,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 _PATIENCE = 120  # seconds to wait for the other ranks, and to be killed along with them
 
 _folder = os.environ.get(overlay.FOLDER, "")
+_home = os.getcwd()  # the project may itself lie in a cache
 
 
 def start() -> None:
@@ -72,8 +71,6 @@ def _audit(event: str, arguments: "tuple[Any, ...]") -> None:
             _before_change(arguments[0], "delete")
     elif event == "os.mkdir" and (path := _guarded(arguments[0])):
         _note_if_new(path)
-    elif event in ("tempfile.mkdtemp", "tempfile.mkstemp") and (path := _guarded(arguments[0])):
-        _note_if_new(path, is_temporary=True)
 
 
 def _before_change(file: "Any", verb: str) -> None:
@@ -88,28 +85,25 @@ def _guarded(file: "Any") -> str:
     if not isinstance(file, str | bytes | os.PathLike):
         return ""
     name = os.path.abspath(os.fsdecode(file))
-    own = tuple(filter(None, (os.path.dirname(_folder), os.environ.get("GRADSAN_FOLDER"))))
-    is_cache = any(part.startswith(_CACHES) for part in name.split(os.sep)) and not _is_training_output(name)
-    return "" if is_cache or name.startswith((*own, "/dev/", "/proc/")) else os.path.realpath(name)
-
-
-def _is_training_output(name: str) -> bool:
-    return name.endswith((".pt", ".pth", ".ckpt", ".safetensors")) and os.path.exists(os.path.join(_folder, TRAINING))
+    own = tuple(filter(None, (_folder, os.environ.get("GRADSAN_FOLDER"))))
+    is_cache = any(part.startswith(_CACHES) for part in name.removeprefix(_home).split(os.sep))
+    return (
+        ""
+        if is_cache or name.startswith((*own, "/proc/", "/dev/std", "/dev/fd/", "/dev/shm/"))
+        else os.path.realpath(name)
+    )
 
 
 def _is_the_users(path: str) -> bool:
-    holds_data = os.path.isdir(path) or (os.path.isfile(path) and os.path.getsize(path) > 0)  # a lock holds none
-    if not holds_data:
+    is_lock = "lock" in os.path.basename(path) and os.path.isfile(path) and not os.path.getsize(path)
+    if is_lock or not (os.path.isfile(path) or os.path.isdir(path)):
         return False
-    created = listed(os.path.join(os.path.dirname(_folder), CREATED))
-    return not any(path == made or path.startswith(made + os.sep) for made in created)
+    return not any(path == made or path.startswith(made + os.sep) for made in created(_folder))
 
 
-def _note_if_new(path: str, is_temporary: bool = False) -> None:
+def _note_if_new(path: str) -> None:
     if not os.path.lexists(path):
-        _append(os.path.join(os.path.dirname(_folder), CREATED), path + "\0")
-        if is_temporary or os.path.exists(os.path.join(_folder, TRAINING)):
-            _append(os.path.join(_folder, TRANSIENT), path + "\0")
+        _append(os.path.join(_folder, CREATED), path + "\0")
 
 
 def _append(file: str, text: str) -> None:
@@ -117,8 +111,8 @@ def _append(file: str, text: str) -> None:
         stream.write(os.fsencode(text))
 
 
-def listed(file: str) -> list[str]:
-    if not os.path.exists(file):
+def created(folder: str) -> list[str]:
+    if not os.path.exists(file := os.path.join(folder, CREATED)):
         return []
     with io.FileIO(file) as stream:
         return os.fsdecode(stream.readall()).split("\0")[:-1]

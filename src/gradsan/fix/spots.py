@@ -118,10 +118,10 @@ def spot_of(frame: Frame) -> Spot[ast.AST] | None:
     return Spot(frame.file, path[0], node)
 
 
-def call_chain(site: Site) -> list[Spot[ast.AST]]:
+def call_chain(site: Site, depth: int | None = None) -> list[Spot[ast.AST]]:
     """The site's frames innermost first, as far as they have source."""
     frames = (*reversed(site.stack or (site,)), *site.callers)
-    return list(filter(None, takewhile(bool, map(spot_of, frames))))
+    return list(filter(None, takewhile(bool, map(spot_of, frames[:depth]))))
 
 
 def lines_of(file: str, first: int, last: int) -> list[str]:

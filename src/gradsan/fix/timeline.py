@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from gradsan.diagnose.syntax import called_name, receiver
 from gradsan.findings import Finding, Site
 from gradsan.fix import aliases
-from gradsan.fix.editing import Inapplicable
+from gradsan.fix.editing import Inapplicable, Splice, keyword, set_keywords
 from gradsan.fix.spots import Spot, Statement, call_chain
+from gradsan.source.owners import Owner, owner
 
 _GROWS = ("append", "extend", "add_")
 
@@ -30,6 +31,11 @@ class Timeline:
     def nodes(self) -> list[ast.stmt]:
         return [statement.node for statement in self.statements]
 
+    @property
+    def is_in_order(self) -> bool:
+        """Whether the write falls between the save and the backward of one pass through the block."""
+        return self.writes[-1] < self.use and all(save < self.writes[0] for save in self.saves[:1])
+
     def calling(self, name: str, among: range) -> list[int]:
         return [index for index in among if any(calls(self[index].node, name))]
 
@@ -38,14 +44,20 @@ class Timeline:
         return feeding(self.nodes[:index], set().union(*map(loss_names, calls(self[index].node, "backward"))))
 
 
+def backward_calls(finding: Finding) -> list[Spot[ast.AST]]:
+    """The calls that lead to the backward, innermost first. A framework's own loop is not the one to edit."""
+    chain = call_chain(finding.uses[0]) if finding.uses else []
+    return [spot for spot in chain if owner(spot.file) is Owner.PROJECT]
+
+
 def timeline_of(finding: Finding) -> Timeline:
-    for backward in call_chain(finding.uses[0]) if finding.uses else ():
+    for backward in backward_calls(finding):
         for node in backward.outwards():
-            if isinstance(node, ast.stmt) and backward.at(node).scope is backward.scope:
-                block = backward.at(node).block
-                if writes := _positions(finding.writes, block):
-                    statements = [backward.at(statement) for statement in block]
-                    return Timeline(statements, _positions(finding.saves, block), writes, block.index(node), backward)
+            if node is backward.scope:
+                break
+            if isinstance(node, ast.stmt) and (writes := _positions(finding.writes, block := backward.at(node).block)):
+                statements = [backward.at(statement) for statement in block]
+                return Timeline(statements, _positions(finding.saves, block), writes, block.index(node), backward)
     raise Inapplicable
 
 
@@ -63,6 +75,12 @@ def subject(call: ast.Call) -> ast.expr | None:
     own = receiver(call)
     by_helper = own is None or aliases.key(own).endswith(("self", "scaler", "accelerator", "fabric", "autograd"))
     return next(iter(call.args), None) if by_helper else own
+
+
+def without_retain_graph(backward: Spot[ast.AST]) -> list[Splice]:
+    if isinstance(backward.node, ast.Call) and (flag := keyword(backward.node, "retain_graph")):
+        return [set_keywords(backward.at(backward.node), without=[flag])]
+    return []
 
 
 def loss_names(backward: ast.AST) -> set[str]:

@@ -82,7 +82,7 @@ class Runner:
             self._longest = max(self._longest or 0, 0 if stopper.timed_out else time.monotonic() - began)
             return _result(patch, outcome, folder, stopper)
         finally:
-            _remove(shield.listed(str(folder / shield.TRANSIENT)))
+            _remove(shield.created(str(folder)))
             shutil.rmtree(folder, ignore_errors=True)
 
     def _environment(self, folder: Path) -> dict[str, str]:
@@ -113,13 +113,16 @@ def _result(patch: Patch, outcome: Outcome, folder: Path, stopper: "_Stopper") -
     return Run(patch, outcome, records.read(folder), faults, error.strip(), bool(reasons), max(reasons, default=""))
 
 
-def _remove(paths: Iterable[str]) -> None:
-    for path in paths:
-        if os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            with suppress(OSError):
+def _remove(created: list[str]) -> None:
+    """A folder stays if something else has put a file in it, unless it is a temporary one."""
+    for path in reversed(created):
+        with suppress(OSError):
+            if not os.path.isdir(path):
                 os.remove(path)
+            elif os.path.dirname(path) == os.path.realpath(tempfile.gettempdir()):
+                shutil.rmtree(path)
+            else:
+                os.rmdir(path)
 
 
 def _ranks_beside(pid: int) -> set[int]:

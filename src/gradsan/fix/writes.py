@@ -7,7 +7,7 @@ from gradsan.codes import Code
 from gradsan.diagnose.syntax import Form, called_name, written_at
 from gradsan.findings import Finding, Site
 from gradsan.fix import aliases
-from gradsan.fix.spots import FUNCTIONS, Expression, Spot, spot_of
+from gradsan.fix.spots import Expression, Spot, call_chain
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Write:
     spot: Spot[ast.AST]
     form: Form
     target: Expression  # `x.data` in `x.data[i] = y`
+    caller: Spot[ast.AST] | None  # the call of the function that it is in
 
     @property
     def root(self) -> Expression:
@@ -32,35 +33,48 @@ class Write:
         return isinstance(self.spot.node, ast.Call) and called_name(self.spot.node) == "copy_"
 
     @property
+    def no_grad_block(self) -> ast.With | None:
+        """The `with no_grad()` that it is in, if its tensor was made outside. Rebinding there would cut the graph."""
+        for node in self.spot.outwards():
+            if node is self.spot.scope or not isinstance(self.root.node, ast.Name):
+                break
+            if isinstance(node, ast.With) and "no_grad" in aliases.key(node.items[0]):
+                return None if aliases.is_bound_in(self.root.node, node) else node
+        return None
+
+    @property
     def is_on_argument(self) -> bool:
         return aliases.is_parameter(self.root) and not aliases.definition(self.root)
 
     @property
-    def is_in_procedure(self) -> bool:
-        """Whether its function is called for its effect on its arguments."""
-        scope = self.spot.scope
-        returns = any(isinstance(node, ast.Return) and node.value for node in self.spot.scope_nodes())
-        return isinstance(scope, FUNCTIONS) and (not returns or scope.name.rstrip("_") + "_" == scope.name)
-
-    @property
     def must_reach_others(self) -> bool:
-        """Whether the write would be lost on a copy: it updates state, or a view that is not read again."""
+        """Whether the write would be lost on a copy: it updates state, or a variable that is not read again."""
         root = self.root
         if not isinstance(root.node, ast.Name):
             return True
+        drops_result = isinstance(self.spot.statement.node, ast.Expr | ast.AugAssign) or self.form == "indexed"
         if self.is_on_argument:
-            return self.is_in_procedure or (self.form != "augmented" and aliases.looks_like_state(root.node))
+            return self._updates_argument or (drops_result and not aliases.is_read_again(root))
         if any(isinstance(loop, ast.For) and self.name in _names(loop.target) for loop in root.loops):
             return True
         value = aliases.definition(root)
         if value is None:  # unpacked from a tuple, or else a global or a closure's
             return not aliases.is_bound_in(root.node, root.scope)
-        if aliases.is_detached(value.node):
-            return False
-        if any(not isinstance(source, ast.Name) for source in aliases.sources(value.node)):
+        sources = list(aliases.sources(value.node))
+        if not aliases.is_detached(value.node) and any(not isinstance(source, ast.Name) for source in sources):
             return True
-        used = not isinstance(self.spot.statement.node, ast.Expr | ast.AugAssign) and self.form != "indexed"
-        return aliases.base_of(value.node) is not None and not used and not aliases.is_read_after(root)
+        return bool(sources) and drops_result and not aliases.is_read_again(root)
+
+    @property
+    def _updates_argument(self) -> bool:
+        """Whether its function is called for its effect on the argument."""
+        results = [node.value for node in self.spot.scope_nodes() if isinstance(node, ast.Return) and node.value]
+        name = getattr(self.spot.scope, "name", "")
+        is_dropped = self.caller and isinstance(self.caller.parent, ast.Expr) and name in self.caller.text
+        if not results or is_dropped or name.rstrip("_") + "_" == name:
+            return True
+        returned = {aliases.key(part) for result in results for part in getattr(result, "elts", [result])}
+        return aliases.looks_like_state(self.name) and self.name not in returned
 
 
 def _names(node: ast.AST) -> set[str]:
@@ -68,10 +82,11 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def write_at(site: Site) -> Write | None:
-    spot, written = spot_of(site.innermost), written_at(site.innermost)
+    spot, caller, *_ = *call_chain(site, 2), None, None
+    written = written_at(site.innermost)
     if spot and isinstance(spot.node, ast.AugAssign) and aliases.can_rebind(spot.at(spot.node.target)):
-        return Write(spot, "augmented", spot.at(spot.node.target))
-    return Write(spot, written.form, spot.at(written.target)) if spot and written.target else None
+        return Write(spot, "augmented", spot.at(spot.node.target), caller)
+    return Write(spot, written.form, spot.at(written.target), caller) if spot and written.target else None
 
 
 def writes_of(finding: Finding) -> list[Write]:

@@ -2,14 +2,26 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import pairwise
 
 from gradsan.diagnose.syntax import called_name
 from gradsan.findings import Finding
 from gradsan.fix import aliases, editing
-from gradsan.fix.editing import Candidate, Splice, edits, insert_after, insert_before, keyword
+from gradsan.fix.editing import Candidate, Inapplicable, Splice, edits, insert_after, insert_before
 from gradsan.fix.spots import FUNCTIONS, Expression, Spot, Statement, call_chain
-from gradsan.fix.timeline import Timeline, binds, calls, feeding, inputs, loss_names, timeline_of
+from gradsan.fix.timeline import (
+    backward_calls,
+    binds,
+    calls,
+    feeding,
+    inputs,
+    loss_names,
+    timeline_of,
+    without_retain_graph,
+)
+from gradsan.source.owners import Owner, owner
 
 _CONSTANT = re.compile(r"old|prev|target|adv|return|ref|teacher|baseline|fixed")
 _TRUNCATION = (
@@ -17,17 +29,10 @@ _TRUNCATION = (
 )
 
 
-def _one_use_only(call: Spot[ast.AST]) -> list[Splice]:
-    flag = keyword(call.node, "retain_graph") if isinstance(call.node, ast.Call) else None
-    return (
-        [editing.set_keywords(call.at(call.node), without=[flag])] if flag and isinstance(call.node, ast.Call) else []
-    )
-
-
 def _with_and_without_retain(
     title: str, splices: list[Splice], backward: Spot[ast.AST], reading: str
 ) -> Iterator[Candidate]:
-    if dropped := _one_use_only(backward):
+    if dropped := without_retain_graph(backward):
         yield Candidate(f"{title}, and drop `retain_graph`", edits(splices + dropped), reading, by_design=True)
     yield Candidate(title, edits(splices), reading, by_design=True)
 
@@ -57,29 +62,32 @@ def _initial(before: Statement, name: str) -> Expression | None:
 
 
 def cut(finding: Finding) -> Iterator[Candidate]:
-    line = timeline_of(finding)
-    if line.saves and line.saves[0] < line.writes[0] < line.use:
-        return
-    body, names = _loop_body(line), loss_names(line.backward.node)
-    top = next(index for index, statement in enumerate(body) if line.backward.is_in(statement.node))
-    nodes = [statement.node for statement in body]
-    outer = inputs(nodes[:top], names)
-    carried = sorted(outer & {name for node in nodes for name in binds(node)})
-    last = line[max(line.use, line.writes[-1])]
-    if splices := [splice for name in carried for splice in _release(name, body, last)]:
-        shown = ", ".join(f"`{name}`" for name in carried if _release(name, body, last))
-        verb = "start {} afresh" if all(_is_sum(name, nodes) for name in carried) else "detach {}"
-        yield from _with_and_without_retain(
-            f"{verb.format(shown)} after each step", splices, line.backward, _TRUNCATION
-        )
-    yield from _made_before_loop(finding, line, body, outer - set(carried))
-    yield from _kept_in_attribute(finding, line)
+    """Looks for what is carried in each function that leads to the backward, then in the modules' attributes."""
+    chain = backward_calls(finding)
+    ends = {call.scope: call.statement for call in reversed(chain)}  # where a step is over, in each function
+    with suppress(Inapplicable):
+        line = timeline_of(finding)
+        if line.saves and line.is_in_order:
+            return
+        ends[line.backward.scope] = line[max(line.use, line.writes[-1])]
+    for call in chain:
+        body = [call.at(node) for node in (call.loops[0] if call.loops else call.scope).body]
+        nodes = [statement.node for statement in body]
+        above = [node for node in nodes if call.at(node).end <= call.start]
+        outer = inputs(above, loss_names(call.node) if call is chain[0] else aliases.reads(call.node))
+        carried = sorted(outer & {name for node in nodes for name in binds(node)})
+        if released := {name: splices for name in carried if (splices := _release(name, body, ends[call.scope]))}:
+            verb = "start {} afresh" if all(_is_sum(name, nodes) for name in released) else "detach {}"
+            splices = [splice for splices in released.values() for splice in splices]
+            title = verb.format(_listed(released)) + " after each step"
+            yield from _with_and_without_retain(title, splices, chain[0], _TRUNCATION)
+        yield from _made_before_loop(finding, chain[0], body[0], outer - set(carried))
+    if chain:
+        yield from _kept_in_attribute(finding, chain[0], list(ends.values()))
 
 
-def _loop_body(line: Timeline) -> list[Statement]:
-    loops = line[line.use].loops
-    loops = [loop for loop in loops if loop is not line[line.use].node]
-    return [line.backward.at(node) for node in (loops[0].body if loops else line.backward.scope.body)]
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _is_sum(name: str, nodes: list[ast.stmt]) -> bool:
@@ -119,11 +127,13 @@ def _is_tuple(name: str, spot: Spot[ast.AST]) -> bool:
     return not is_half and any("LSTM" in called for called in aliases.reads(spot.tree))
 
 
-def _made_before_loop(finding: Finding, line: Timeline, body: list[Statement], names: set[str]) -> Iterator[Candidate]:
+def _made_before_loop(
+    finding: Finding, backward: Spot[ast.AST], first: Statement, names: set[str]
+) -> Iterator[Candidate]:
     """A result that each step reuses was meant either as a constant or to be computed anew."""
     saves = [spot for site in finding.saves for spot in call_chain(site)]
-    for loop in body[0].loops:
-        block = line.backward.at(loop).block
+    for loop in first.loops:
+        block = first.at(loop).block
         above = block[: block.index(loop)]
         needed = [above[index] for index in feeding(above, names)]
         saving = [index for index, node in enumerate(needed) if any(save.is_in(node) for save in saves)]
@@ -132,56 +142,48 @@ def _made_before_loop(finding: Finding, line: Timeline, body: list[Statement], n
         stale, made = [], set[str]()
         for index, node in enumerate(needed):
             if index in saving or made & aliases.reads(node):
-                stale.append(line.backward.at(node))
+                stale.append(first.at(node))
                 made |= binds(node)
         reused = sorted(made & names)
-        shown = ", ".join(f"`{name}`" for name in reused)
+        shown = _listed(reused)
         lines = [text for statement in stale for text in editing.dedented(statement, statement)]
-        moved = [*(editing.remove(s, s) for s in stale), insert_before(body[0], *lines)]
+        moved = [*(editing.remove(s, s) for s in stale), insert_before(first, *lines)]
         fixed = [insert_after(stale[-1], *(f"{name} = {name}.detach()" for name in reused))]
         options = [
             (f"compute {shown} in each step", moved, f"{shown} now follows the weights; detach it to keep it fixed"),
             (f"detach {shown}", fixed, f"{shown} is now a constant; compute it in the loop to train what makes it"),
         ]
         for title, splices, reading in options[:: -1 if any(map(_CONSTANT.search, made)) else 1]:
-            yield from _with_and_without_retain(title, splices, line.backward, reading)
+            yield from _with_and_without_retain(title, splices, backward, reading)
 
 
-def _kept_in_attribute(finding: Finding, line: Timeline) -> Iterator[Candidate]:
+def _kept_in_attribute(finding: Finding, backward: Spot[ast.AST], ends: list[Statement]) -> Iterator[Candidate]:
     """For a module that reads `self.x` and then stores a result in it."""
-    saving = (spot.at(spot.scope) for site in finding.saves for spot in call_chain(site))
-    functions = (node for node in ast.walk(line.backward.tree) if isinstance(node, FUNCTIONS))
-    forwards = (line.backward.at(node) for node in functions if node.name == "forward")
-    for scope in dict.fromkeys(scope for scope in (*saving, *forwards) if not isinstance(scope.node, ast.Module)):
-        body = [scope.at(node) for node in scope.node.body]
-        stored = {name for statement in body for name in binds(statement.node) if name.startswith("self.")}
-        carried = sorted(stored & inputs(scope.node.body, stored))
-        counters = {aliases.key(n.target) for n in ast.walk(scope.node) if isinstance(n, ast.AugAssign)
-                    and isinstance(n.value, ast.Constant)}  # fmt: skip
-        if not (carried := [name for name in carried if name not in counters]):
-            continue
-        title = f"detach {', '.join(f'`{name}`' for name in carried)} between steps"
-        pairs = [(name, _is_tuple(name, scope)) for name in carried]
-        for model in _receivers(finding, scope, line):
-            renamed = [(model + name.removeprefix("self"), is_tuple) for name, is_tuple in pairs]
-            lines = [f"{name} = {_detached(name, is_tuple)}" for name, is_tuple in renamed]
-            splice = insert_after(line[max(line.use, line.writes[-1])], *lines)
-            yield from _with_and_without_retain(title, [splice], line.backward, _TRUNCATION)
-        last = [statement for statement in body if binds(statement.node) & set(carried)][-1]
-        if not any(set(carried) & aliases.reads(s.node) for s in body if s.start > last.end):
-            splice = insert_after(last, *(f"{name} = {_detached(name, is_tuple)}" for name, is_tuple in pairs))
-        else:
-            guarded = (f"{name} = None if {name} is None else {_detached(name, pair)}" for name, pair in pairs)
-            splice = insert_before(next(s for s in body if set(carried) & aliases.reads(s.node)), *guarded)
-        yield from _with_and_without_retain(title, [splice], line.backward, _TRUNCATION)
+    saving = [spot for site in finding.saves for spot in call_chain(site) if owner(spot.file) is Owner.PROJECT]
+    functions = (node for node in ast.walk(backward.tree) if isinstance(node, FUNCTIONS))
+    forwards = (backward.at(node) for node in functions if node.name == "forward")
+    for scope in dict.fromkeys([*(spot.at(spot.scope) for spot in saving), *forwards]):
+        if isinstance(scope.node, FUNCTIONS) and (carried := _carried_attributes(scope.node)):
+            values = {name: _detached(name, _is_tuple(name, scope)) for name in sorted(carried)}
+            lines = [f"{name} = {value}" for name, value in values.items()]
+            options = [
+                insert_after(end, *(line.replace("self.", f"{model}.") for line in lines))
+                for inner, outer in pairwise(saving)
+                if inner.scope is scope.node and isinstance(outer.node, ast.Call)
+                for model in [aliases.key(outer.node.func).removesuffix(f".{scope.node.name}")]
+                for end in ends
+                if end.scope is outer.scope
+            ]
+            reader = next(node for node in scope.node.body if carried & aliases.reads(node))
+            guarded = (f"{name} = None if {name} is None else {value}" for name, value in values.items())
+            for splice in (*options, insert_before(scope.at(reader), *guarded)):
+                title = f"detach {_listed(sorted(carried))} between steps"
+                yield from _with_and_without_retain(title, [splice], backward, _TRUNCATION)
 
 
-def _receivers(finding: Finding, scope: Spot[ast.AST], line: Timeline) -> set[str]:
-    """What the training loop calls the module whose method this is."""
-    found = set()
-    for chain in map(call_chain, finding.saves):
-        for inner, outer in zip(chain, chain[1:], strict=False):  # noqa: RUF007
-            if inner.scope is scope.node and outer.scope is line.backward.scope and isinstance(outer.node, ast.Call):
-                called = aliases.key(outer.node.func)
-                found.add(called.removesuffix("." + getattr(scope.node, "name", "")))
-    return found
+def _carried_attributes(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str]:
+    """Those that the function reads, and later sets to something that it has computed."""
+    bound = (pair for node in ast.walk(function) for pair in aliases.bindings(node))
+    stored = {aliases.key(target) for target, value in bound if aliases.reads(value) - {"self", aliases.key(target)}}
+    stored = {name for name in stored if name.startswith("self.")}
+    return stored & inputs(function.body, stored)

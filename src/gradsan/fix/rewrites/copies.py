@@ -10,6 +10,7 @@ from gradsan.fix import aliases, editing
 from gradsan.fix.editing import Candidate, Inapplicable, Splice, edits, insert_before, suffix
 from gradsan.fix.spots import FUNCTIONS, Expression, Spot, Statement, call_chain, spot_of
 from gradsan.fix.writes import Write, private_reading, writes_of
+from gradsan.source.flow import ops
 
 _GUESSES = 3  # of which operand is the saved tensor
 _DEPTH = 4  # calls above the save in which to look for it
@@ -41,6 +42,8 @@ def _own_copy(write: Write, saves: list[Spot[ast.AST]], method: str) -> Splice:
             if aliases.is_bound_in(root.node, loop) or any(save.is_in(loop) for save in local_saves):
                 break
             statement = root.at(loop)
+    if (block := write.no_grad_block) and statement.is_in(block):
+        statement = root.at(block)
     value = aliases.definition(root)
     if value and aliases.base_of(value.node) and _follows_directly(statement, value.statement, local_saves):
         return suffix(value, method)
@@ -121,7 +124,7 @@ def _for_saves(finding: Finding, least: int) -> Iterator[Candidate]:
 
 def _saved_expressions(finding: Finding, site: Site) -> list[tuple[int, Expression]]:
     """The expressions that may be the saved tensor, likeliest first, each with its score."""
-    chain = call_chain(site)[:_DEPTH]
+    chain = call_chain(site, _DEPTH)
     if not chain:
         return []
     if finding.saved_as == "output" and isinstance(chain[0].node, ast.expr):
@@ -149,9 +152,23 @@ def _score(finding: Finding, operand: Expression) -> int:
         shared = names & aliases.sharing(write.spot, write.target.node)
         if shared and (write.spot.scope is operand.scope or any("." in name for name in shared)):
             return _RELATED + _PARTIAL * (aliases.is_partial(operand.node) or aliases.is_partial(value.node))
-    attribute = finding.tensor.name.rpartition(".")[2] if finding.tensor else ""
-    is_named = any(name.endswith(f".{attribute}") for name in names)
+    # Seen from outside, `self.queue` is `memory.queue`, or what `memory.read()` returns.
+    paths = [finding.tensor.name if finding.tensor else "", *(w.name for w in writes_of(finding) if "." in w.name)]
+    is_named = any(name.endswith("." + path.rpartition(".")[2]) for name in names for path in paths)
+    if holder := _getter_of(value.node):
+        callers = (write.caller.node for write in writes_of(finding) if write.caller)
+        is_named |= any(isinstance(call, ast.Call) and _holder(call) == holder for call in callers)
     return _NAMED * (is_named or (finding.code is Code.NUMPY_WRITE and "numpy" in value.text))
+
+
+def _holder(call: ast.Call) -> str:
+    return aliases.key(call.func.value) if isinstance(call.func, ast.Attribute) else ""
+
+
+def _getter_of(value: ast.expr) -> str:
+    """`memory` in `memory.read().T`."""
+    root = aliases.root_of(value)
+    return _holder(root) if isinstance(root, ast.Call) and not root.args and not ops.find(called_name(root)) else ""
 
 
 def _element(operand: Expression) -> Expression:
@@ -180,7 +197,7 @@ def _operands(spot: Spot[ast.AST]) -> list[Expression]:
         case _:
             given = []
     parts = [part for value in given for part in _parts(value)]
-    return [spot.at(part) for part in parts if any(aliases.sources(part))]
+    return [spot.at(part) for part in parts if any(aliases.sources(part)) or _getter_of(part)]
 
 
 def _parts(value: ast.expr) -> list[ast.expr]:

@@ -16,10 +16,8 @@ _OPERATORS: dict[type, tuple[str, int]] = {  # with how tightly each binds
     ast.Add: ("+", 5), ast.Sub: ("-", 5), ast.Mult: ("*", 6), ast.Div: ("/", 6), ast.FloorDiv: ("//", 6),
     ast.Mod: ("%", 6), ast.MatMult: ("@", 6), ast.Pow: ("**", 7),
 }  # fmt: skip
-_ONLY_IN_PLACE = frozenset(
-    "copy_ zero_ fill_ fill_diagonal_ uniform_ normal_ bernoulli_ random_ exponential_ geometric_ cauchy_ "  # noqa: SIM905
-    "log_normal_ set_ resize_ resize_as_ requires_grad_ apply_ map_".split()
-)
+_RANDOM = {"uniform_", "normal_", "bernoulli_", "random_", "exponential_", "geometric_", "cauchy_", "log_normal_"}
+_ONLY_IN_PLACE = _RANDOM | {"copy_", "zero_", "fill_", "fill_diagonal_", "set_", "resize_", "resize_as_", "apply_"}
 _FLAG_READING = (
     "with `inplace=True`, other code that reads the same tensor afterwards gets the result instead of the input. "
     "That is rarely meant. If it was, pass the result to that code too"
@@ -47,6 +45,8 @@ def _rebound(update: Spot[ast.AugAssign]) -> Splice:
 
 def _out_of_place(finding: Finding, write: Write) -> list[Splice]:
     spot, node, statement = write.spot, write.spot.node, write.spot.statement.node
+    if write.no_grad_block:
+        raise Inapplicable
     if write.form == "indexed" and isinstance(statement, ast.Assign | ast.AugAssign):
         return _masked(write, statement)
     if isinstance(node, ast.Call) and write.form == "out":
@@ -118,6 +118,9 @@ def _first_of_chain(call: Spot[ast.Call], target: Expression) -> list[Splice]:
         torch, imports = editing.torch_name(call)
         arguments = ", ".join([target.text, *(call.at(value).text for value in given)])
         return [*imports, replace(call, f"{torch}.{'full' if given else 'zeros'}_like({arguments})")]
+    if name in _RANDOM:
+        torch, imports = editing.torch_name(call)
+        return [*imports, replace(target, f"{torch}.empty_like({target.text})")]
     return [editing.suffix(target, ".clone()")]
 
 

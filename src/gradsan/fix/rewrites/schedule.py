@@ -8,7 +8,7 @@ from gradsan.findings import Finding
 from gradsan.fix import aliases, editing
 from gradsan.fix.editing import Candidate, Inapplicable, Splice, edits, insert_after, insert_before, keyword, remove
 from gradsan.fix.spots import Expression, Spot
-from gradsan.fix.timeline import Timeline, binds, calls, loss_names, subject, timeline_of
+from gradsan.fix.timeline import Timeline, binds, calls, loss_names, subject, timeline_of, without_retain_graph
 
 _LONGEST_RECOMPUTATION = 8  # statements
 
@@ -16,7 +16,7 @@ _LONGEST_RECOMPUTATION = 8  # statements
 def _in_order(finding: Finding) -> tuple[Timeline, int | None]:
     """The step, if it runs save, write, backward, and the position of an earlier backward that the write follows."""
     line = timeline_of(finding)
-    if line.writes[-1] >= line.use or (line.saves and line.saves[0] >= line.writes[0]):
+    if not line.is_in_order:
         raise Inapplicable
     earlier = line.calling("backward", range(line.saves[0] + 1 if line.saves else 0, line.writes[0]))
     return line, earlier[-1] if earlier else None
@@ -57,12 +57,6 @@ def _limited(line: Timeline, index: int, optimizer: Expression) -> Splice:
     return editing.set_keywords(_backward_at(line, index), inputs=_parameters(optimizer))
 
 
-def _without_retain_graph(line: Timeline, index: int) -> list[Splice]:
-    call = _backward_at(line, index)
-    flag = keyword(call.node, "retain_graph")
-    return [editing.set_keywords(call, without=[flag])] if flag else []
-
-
 def cut_unneeded_path(finding: Finding) -> Iterator[Candidate]:
     """Detaches what the stepped network made, where the second loss does not train through it."""
     line, first, _, _, late = _two_optimizers(finding)
@@ -84,8 +78,8 @@ def cut_unneeded_path(finding: Finding) -> Iterator[Candidate]:
         for node in ast.walk(line[index].node)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in names
     ]
-    if uses:
-        splices = [editing.suffix(use, ".detach()") for use in uses] + _without_retain_graph(line, first)
+    if uses and not any(trained & aliases.reads(line[index].node) for index in stale if index in shared):
+        splices = [editing.suffix(use, ".detach()") for use in uses] + without_retain_graph(_backward_at(line, first))
         yield Candidate(
             f"detach `{uses[0].text}`, which this loss is not meant to train", edits(splices), reorders=True
         )
@@ -182,7 +176,11 @@ def recompute(finding: Finding) -> Iterator[Candidate]:
     splices = [remove(line[index], line[index]) for index in early if index not in kept]
     splices.append(insert_before(following, *lines))
     still_shared = set(line.feeding(first)) & set(line.feeding(line.use)) - set(early)
-    splices += [] if any(_calls_module(line[i].node) for i in still_shared) else _without_retain_graph(line, first)
+    splices += (
+        []
+        if any(_calls_module(line[i].node) for i in still_shared)
+        else without_retain_graph(_backward_at(line, first))
+    )
     loss = min(loss_names(_backward_at(line, line.use).node), key=len, default="the loss")
     reading = (
         f"`{loss}` is now computed with the updated weights, as when updates alternate. To keep the old weights, "
