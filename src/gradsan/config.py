@@ -89,7 +89,7 @@ def _flag(value: object, where: str) -> bool:
 
 def parse_size(value: object, where: str) -> int:
     """Bytes, from a text such as `512 MiB` or `1.5GB`."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?)B?|B)", str(value).strip().upper())
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?)B?|B)", str(value).strip().upper())
     if not found:
         raise GradsanError(f'{where} must be a size with its unit, such as "4 GiB", not {value!r}')
     number, prefix, binary = found.groups()

@@ -49,11 +49,15 @@ def test_save_write_and_backward_in_three_cells(cell):
     assert (save.text, write.text, use.error) == ("", "", "InplaceError")
     report = use.text[use.text.index("error[overwritten-output]") :]
     places = [f"::: Cell In[{save.number}]:2:5", f"--> Cell In[{write.number}]:1:1", f"::: Cell In[{use.number}]:1:1"]
-    assert re.findall(r"(?:-->|:::) .*", report) == places
+    assert re.findall(r"(?:-->|:::) .*", report.partition("help:")[0]) == places
     assert " 2 | y = w.exp()" in report
-    assert " 1 - y += 1\n 1 + y = y + 1" in report
+    assert "called from" not in report
     assert "gradsan fix" not in report
     assert use.text.count("error[") == 1
+
+    old, new = re.search(r"^ \d - (.*)\n \d \+ (.*)", report, re.MULTILINE).groups()
+    corrected = f"{SAVE}\ny += 1\ny.sum().backward()\nw.grad.tolist()".replace(old, new)
+    assert cell(corrected).value == "[1.0, 1.0]"
 
 
 def test_one_cell_and_only_that(cell):

@@ -112,6 +112,7 @@ def test_a_long_job_shows_each_fault_once_while_it_runs(project):
     )
     command = [sys.executable, "-m", "gradsan", "run", "--keep-going", "main.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
+        assert launcher.stderr.readline() == "\n"
         assert launcher.stderr.readline().startswith("error[overwritten-output]")
         launcher.stdin.write("\n")
         launcher.stdin.close()

@@ -64,6 +64,7 @@ class _Reporter:
         self._prints_live = live and output_file is None and output_format in render.FOR_PEOPLE
         self._live_file = output_file if output_file and files.rewritable(output_file) else None
         self._printed: set[Hashable] = set()
+        self._first_printed_at = 0  # in backward calls
 
     def begin(self) -> None:
         """Replaces an earlier run's report, which could pass for this one's."""
@@ -74,10 +75,11 @@ class _Reporter:
         with suppress(Exception):  # the job goes on, and `finish` meets the same failure and tells of it
             if self._live_file:
                 files.save(_with_help(outcome), self._format, self._live_file)
-            elif self._prints_live:
+            elif self._prints_live and any(finding.key not in self._printed for finding in outcome.findings):
                 fresh = [finding for finding in _with_help(outcome).findings if finding.key not in self._printed]
-                write_report(Report(fresh), self._format, None, err=True)
+                self._print(Report(fresh))
                 self._printed |= {key for finding in fresh for key in (finding.key, _state(finding))}
+                self._first_printed_at = self._first_printed_at or outcome.backwards
 
     def finish(self, outcome: Outcome) -> None:
         report = _with_help(outcome)
@@ -87,13 +89,16 @@ class _Reporter:
             raise GradsanError(outcome.failures[0])
         printed = [finding for finding in report.findings if _state(finding) in self._printed]
         unprinted = [finding for finding in report.findings if _state(finding) not in self._printed]
-        if report.findings and self._file is None and self._format == "full":
-            click.echo(err=True)  # apart from the program's traceback
-        if printed and self._format == "full":  # they have long scrolled away
-            write_report(Report(unprinted), "full", None, err=True)
-            write_report(replace(report, findings=printed), "concise", None, err=True)
+        if printed and self._format == "full" and outcome.backwards > self._first_printed_at:
+            self._print(Report(unprinted))
+            write_report(replace(report, findings=printed), "concise", None, err=True)  # they have scrolled away
         else:
-            write_report(replace(report, findings=unprinted), self._format, self._file, err=True)
+            self._print(replace(report, findings=unprinted))
+
+    def _print(self, report: Report) -> None:
+        if report.findings and self._file is None and self._format == "full":
+            click.echo(err=True)  # apart from the program's traceback or progress bar
+        write_report(report, self._format, self._file, err=True)
 
 
 def _state(finding: Finding) -> Hashable:

@@ -72,7 +72,7 @@ def unshown_caller(finding: Finding, shown: list[Mark]) -> Frame | None:
         return None
     write, save = finding.writes[0], finding.saves[0]
     caller = next((frame for frame in write.callers if owner(frame.file) is Owner.PROJECT), None)
-    if caller is None or (write.file, write.function) == (save.file, save.function):
+    if caller is None or write.function == "<module>" or (write.file, write.function) == (save.file, save.function):
         return None
     return None if any((m.frame.file, m.frame.line) == (caller.file, caller.line) for m in shown) else caller
 
