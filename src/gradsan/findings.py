@@ -1,7 +1,7 @@
 """Findings and their JSON: all that the parts of gradsan exchange."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
 from gradsan.codes import Code
@@ -45,7 +45,7 @@ class Site(Frame):
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        frames = {key: tuple(Frame(**frame) for frame in data[key]) for key in ("stack", "callers")}
+        frames: dict[str, Any] = {key: tuple(Frame(**frame) for frame in data[key]) for key in ("stack", "callers")}
         return cls(**data | frames)
 
 
@@ -81,7 +81,7 @@ class Fix:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         edits = tuple(Edit(e["file"], e["line"], tuple(e["old"]), tuple(e["new"])) for e in data["edits"])
-        return cls(**data | {"edits": edits})
+        return replace(cls(**data), edits=edits)
 
 
 @dataclass
@@ -148,7 +148,8 @@ class Finding:
             parts["tensor"] = TensorInfo(
                 **tensor | {"shape": None if tensor["shape"] is None else tuple(tensor["shape"])}
             )
-        return cls(**data | parts | {"code": Code(data["code"]), "fixes": [Fix.from_json(f) for f in data["fixes"]]})
+        parts |= {"code": Code(data["code"]), "fixes": [Fix.from_json(fix) for fix in data["fixes"]]}
+        return cls(**data | parts)
 
 
 _SITE_LISTS = ("writes", "saves", "origins", "aliases", "uses")

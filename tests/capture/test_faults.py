@@ -129,6 +129,31 @@ loss = (x[:2] * w[:2]).sum()
 w.data[3] = 0
 w.data[1] = 0  # write
 loss.backward()""",
+    "data-write/cpu: read by NumPy in a custom backward": """
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, t, by):
+        ctx.save_for_backward(by)
+        return t * by
+    @staticmethod
+    def backward(ctx, gradient): return torch.from_numpy(gradient.numpy() * ctx.saved_tensors[0].numpy()), None
+loss = Scale.apply(x, w).sum()
+w.data.mul_(2)  # write
+loss.backward()""",
+    "data-write/read by a custom backward for a side effect": """
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, t, by):
+        ctx.save_for_backward(by)
+        return t * by
+    @staticmethod
+    def backward(ctx, gradient):
+        x.grad.add_(gradient * ctx.saved_tensors[0])
+        return None, None
+x.grad = torch.zeros_like(x)
+loss = Scale.apply(x, w).sum()
+w.data.mul_(2)  # write
+loss.backward()""",
     "data-write/indices": """
 rows = torch.tensor([0, 0, 1]).to(device)
 loss = x[rows].sum()
@@ -197,9 +222,9 @@ for step in range(9):
         array[0] += 1  # write
     loss.backward()
     array[0] = 1""",
-    "batchnorm-statistics/functional": """
+    "batchnorm-statistics/cpu: CUDA keeps its own copy of them": """
 mean, variance = w.new_zeros(4), w.new_ones(4)
-loss = F.batch_norm(x, mean, variance).square().sum()
+loss = F.batch_norm(x[..., None], mean, variance, w[0], w[1]).square().sum()
 F.batch_norm(w, mean, variance, training=True)  # write
 loss.backward()""",
     "hooked-save/a hook that keeps an alias in an object": """

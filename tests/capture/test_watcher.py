@@ -5,6 +5,7 @@ import linecache
 import sys
 import threading
 import tracemalloc
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -109,6 +110,7 @@ def test_memory_is_flat(train):
                 optimizer.step()
         gradsan.capture.ledgers.file_saves()
         gc.collect()
+        sys._clear_type_cache()  # it holds thousands of the names that C++ looks up
         return tracemalloc.get_traced_memory()[0]
 
     with gradsan.watch():
@@ -138,6 +140,48 @@ def test_a_checkpoint_keeps_no_activation_and_its_weights_are_not_copied(reentra
         torch.optim.SGD(layer.parameters(), lr=1).step()
         assert activations[1]() is None
         assert snapshots.budget.used == 0
+
+
+def test_a_checkpoint_does_not_keep_what_its_module_logged(x):
+    class Logs(nn.Module):
+        def forward(self, t):
+            self.entropy = t.exp().sum()
+            return t.sin()
+
+    module, logged = Logs(), []
+    with gradsan.watch():
+        for _ in range(3):
+            checkpoint(module, x, use_reentrant=False).sum().backward()
+            checkpoint(module, x, use_reentrant=False)
+            logged.append(weakref.ref(module.entropy))
+        assert [each() is None for each in logged] == [True, True, False]
+
+
+def test_a_ctx_attribute_that_numpy_reads_stops_even_keep_going(x):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, t):
+            ctx.t = t.detach()
+            return t * t
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * torch.tensor(2 * ctx.t.numpy())
+
+    with pytest.raises(gradsan.InplaceError, match="no right values"), gradsan.watch(keep_going=True) as watcher:
+        hidden = x * 1
+        loss = Square.apply(hidden).sum()
+        hidden += 1
+        loss.backward()
+    assert [finding.code for finding in watcher.findings] == ["ctx-attribute"]
+
+
+def test_a_flag_that_is_set_after_construction_is_the_origin(x):
+    with gradsan.watch(keep_going=True) as watcher:
+        activation = nn.ELU()
+        activation.inplace = True
+        activation(x.tanh()).sum().backward()
+    assert [text(site) for site in watcher.findings[0].origins] == ["activation.inplace = True"]
 
 
 def test_writes_are_watched_again_after_a_step_that_raised(x):
@@ -236,6 +280,19 @@ def test_threads_that_watch_at_once_each_get_their_own_findings(x):
     for order in ([True, False], [False, True]):
         with ThreadPoolExecutor(2) as pool:
             assert list(pool.map(watched, order)) == [2 * faulty for faulty in order]
+
+
+def test_a_run_that_used_triton_says_what_was_not_checked(x, monkeypatch):
+    class Fused(torch.autograd.Function):
+        __module__ = "fused_kernels"
+        forward = backward = staticmethod(lambda ctx, tensor: tensor.clone())
+
+    module = types.ModuleType("fused_kernels")
+    module.triton = types.ModuleType("triton")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    with gradsan.watch() as watcher:
+        Fused.apply(x).sum().backward()
+    assert any("Triton" in sentence for sentence in watcher.blind_spots)
 
 
 def test_the_innermost_watch_gets_the_findings(x):

@@ -259,6 +259,28 @@ def values_that_the_gradient_does_not_read(device):
 
 
 @program
+def a_function_that_unpacks_more_than_it_reads(device):
+    class Normalise(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scale, statistics):
+            ctx.save_for_backward(x, scale, statistics)
+            return x * scale
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, scale, statistics = ctx.saved_tensors
+            return gradient.mul(scale).view_as(x) + torch.zeros_like(statistics), None, None
+
+    x, statistics = torch.randn(4, device=device, requires_grad=True), torch.zeros(4, device=device)
+    hidden = x * 2
+    loss = Normalise.apply(hidden, torch.rand(4, device=device), statistics).sum()
+    statistics.data += 1
+    hidden.data.zero_()
+    loss.backward()
+    return x.grad
+
+
+@program
 def checkpoints_with_state_that_no_gradient_reads(device):
     class Block(nn.Module):
         def __init__(self):

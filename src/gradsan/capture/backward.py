@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from sys import _getframe
 from types import FrameType
 from typing import Any, NamedTuple
@@ -44,6 +45,8 @@ class Backward:
         known = self.found.pop(id(found.finding), found)
         self.found[id(found.finding)] = found._replace(why_no_copy=found.why_no_copy or known.why_no_copy)
 
+
+_MOST_NODES = 20_000
 
 _running: list[Backward] = []
 _calls: Counter[Hashable] = Counter()
@@ -92,10 +95,11 @@ def _run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs:
         _calls[line] += 1
         backward.step = _calls[line]
         watcher.backwards += 1
-    # The engine adds gradients in place all the time, and almost never to one that is saved. Adapters switch the key
-    # on again around the program's own code.
+    # The engine adds gradients in place all the time. Adapters switch the key on again around the program's own code.
     was_watching = watching_writes()
-    watch_writes(was_watching and (watcher.backwards <= session.CAREFUL_BACKWARDS or bool(watcher.findings)))
+    if is_step and watcher.backwards <= session.CAREFUL_BACKWARDS and _adds_to_a_saved_gradient(roots):
+        watcher.sees_engine_writes = True
+    watch_writes(was_watching and watcher.sees_engine_writes)
     _running.append(backward)
     result = None
     try:
@@ -121,6 +125,13 @@ def _run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs:
     if is_step or found:
         watcher.after(found)
     return result
+
+
+def _adds_to_a_saved_gradient(roots: Sequence[Any]) -> bool:
+    leaves = (getattr(node, "variable", None) for node in islice(graph.nodes_below(roots), _MOST_NODES))
+    with C.DisableTorchFunction():
+        gradients = [leaf.grad for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_leaf]
+    return any(ledgers.at_stake(gradient) for gradient in gradients if gradient is not None)
 
 
 def _passed_outward(backward: Backward) -> bool:

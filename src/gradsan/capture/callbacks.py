@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_map_only
 
-from gradsan.capture import backward, faults, graph, ledgers, memory, stacks, verdict
+from gradsan.capture import backward, faults, graph, ledgers, memory, stacks
 from gradsan.capture.internals import C, watch_writes, watching_writes
 from gradsan.capture.ledgers import Save
 from gradsan.capture.quiet import quiet
@@ -54,7 +54,7 @@ def run(call: Callable[[], Any], gradients: Sequence[tuple[Tensor, int]], edited
             with quiet():
                 found = _examine(guard)
             if found and (running := backward.current()):
-                verdict.report(running, found)
+                faults.report(running, found)
                 result = _restore(guard, edited if result is None else result)
     return result
 

@@ -1,6 +1,7 @@
 """Turning live objects into the plain events that `diagnose` reads, once for each distinct fault."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from weakref import WeakValueDictionary
 
 from torch import Tensor
@@ -20,8 +21,10 @@ from gradsan.findings import Finding
 _confirmed: WeakValueDictionary[int, Finding] = WeakValueDictionary()
 
 
-def confirm(finding: Finding) -> None:
-    _confirmed[id(finding)] = finding
+def report(call: Backward, found: list[Found]) -> None:
+    for each in found:
+        _confirmed[id(each.finding)] = each.finding
+        call.add(each)
 
 
 def confirmed(finding: Finding) -> bool:
@@ -36,14 +39,17 @@ def examine(save: Save, blamed: list[Save], live: Tensor, tripped: bool = False)
         tensor = live if culprit is save else culprit.unpack()
         writes = _relevant_writes(culprit, tensor, tripped)
         call = backward.outermost()
+        again = culprit is not save and any(storage in memory.storages(live) for storage in memory.storages(tensor))
+        saved_again = save.stack if again else None  # the op that saves the changed tensor itself, when recomputed
         signature = (
             stacks.identity(culprit.stack),
             culprit.name,
+            stacks.identity(saved_again),
             tripped,
             tuple(write.key for write, _ in writes),
             call and stacks.identity(call.stack),
         )
-        finding = once(signature, lambda: _fault(culprit, tensor, writes, tripped, call))  # noqa: B023
+        finding = once(signature, partial(_fault, culprit, tensor, writes, tripped, call, saved_again))
         if finding is not None:
             if culprit.outside:
                 outside.note_fault(culprit.stack, located=bool(writes))
@@ -95,7 +101,14 @@ def _relevant_writes(save: Save, live: Tensor, tripped: bool) -> list[tuple[Writ
     ] or writes
 
 
-def _fault(save: Save, live: Tensor, writes: list[tuple[Write, int]], tripped: bool, call: Backward | None) -> Fault:
+def _fault(
+    save: Save,
+    live: Tensor,
+    writes: list[tuple[Write, int]],
+    tripped: bool,
+    call: Backward | None,
+    saved_again: stacks.Stack | None,
+) -> Fault:
     names = Names(call.frame if call else None, [write for write, _ in writes])
     change = save.snapshot.change(live) if save.snapshot else None
     only_reshaped = bool(writes) and all(write.channel is Channel.RESHAPE for write, _ in writes)
@@ -116,6 +129,7 @@ def _fault(save: Save, live: Tensor, writes: list[tuple[Write, int]], tripped: b
         intact=only_reshaped or (change is None and save.snapshot is not None and memory.is_readable(live)),
         outside=save.outside,
         rebound_name=save.holder is Holder.CHECKPOINT and not writes and not save.outside,
+        saved_again_at=stacks.resolve(saved_again),
         carried_from=_carried_from(call, node) if call and node is not None else (),
         step=call.step if call else 0,
     )

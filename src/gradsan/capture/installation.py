@@ -19,6 +19,7 @@ from gradsan.capture.adapters import (
     storage_resize,
     tensor_hooks,
     threads,
+    unseen,
     warning_sites,
 )
 from gradsan.capture.internals import watch_writes
@@ -84,6 +85,7 @@ SAVES = Layer(
         exports.install,
         modules.install,
         optimizers.install,
+        unseen.install,
         lambda patches: patches.on_undo(outside.reset),
     ]
 )

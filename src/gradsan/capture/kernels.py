@@ -69,9 +69,9 @@ def _kernel(operator: Operator, handle: Any) -> Callable[..., Any]:
     redispatch = handle.redispatch_boxed
     tensors = operator.tensors
     calls_others = operator.name not in _ELEMENTARY
-    writes_only_self = [position for position, _ in operator.written] == [
-        0
-    ] and operator.channel is not Channel.OUT_ARGUMENT
+    positional = operator.channel is not Channel.OUT_ARGUMENT
+    written = tuple(position for position, _ in operator.written)
+    saved_inside = tensors if operator.channel is Channel.OP else ()
 
     def with_numbers(*args: Any, **kwargs: Any) -> Any:
         return _accepting_numbers(partial(redispatch, *args, **kwargs))
@@ -85,7 +85,7 @@ def _kernel(operator: Operator, handle: Any) -> Callable[..., Any]:
         if pauses := calls_others or not inside_op:
             watch_writes(False)  # what this op calls is part of the same write
         try:
-            if inside_op or (writes_only_self and _is_harmless(args)):
+            if inside_op or (positional and _is_harmless(args, written, saved_inside)):
                 return call(keys & _BELOW, *args, **kwargs)
             return _watched(operator, call, keys & _BELOW, args, kwargs)
         except BaseException as error:
@@ -110,19 +110,21 @@ def _caller_of(kernel: FrameType) -> FrameType:
     return kernel.f_back or (running.frame if running else kernel)
 
 
-def _is_harmless(args: tuple[Any, ...]) -> bool:
-    """The common case, decided quickly: nothing has saved the first argument, and this op can't either."""
-    target = args[0]
-    if type(target) not in PLAIN or unhooked.hooks_refused:
-        return False
+def _is_harmless(args: tuple[Any, ...], written: tuple[int, ...], read: tuple[int, ...]) -> bool:
+    """The common case, decided quickly: nothing has saved what is written, and this op can't either."""
     try:
-        storage = target.untyped_storage()
-        for other in args[1:]:
-            if isinstance(other, Tensor) and (type(other) not in PLAIN or other.untyped_storage() is storage):
+        for position in written:
+            if type(target := args[position]) not in PLAIN:
                 return False
-    except RuntimeError:
+            storage = target.untyped_storage()
+            if hasattr(storage, ATTRIBUTE) or may_be_unfiled(storage):
+                return False
+            for other in read:
+                if args[other] is target:  # any other alias would have raised the storage's use count
+                    return False
+    except (RuntimeError, IndexError):
         return False
-    return not (hasattr(storage, ATTRIBUTE) or may_be_unfiled(storage))
+    return not unhooked.hooks_refused
 
 
 def _watched(operator: Operator, call: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -43,7 +43,7 @@ def answer(save: Save, otherwise: Callable[[Save], Tensor]) -> Tensor:
 
 
 def can_run(node: Node) -> bool:
-    """Python's backward functions may have side effects, so what they unpack counts as read."""
+    """Python's backward functions may have side effects, and are left to `function_reads`."""
     return node is not None and not isinstance(node, BackwardCFunction) and "CppNode" not in node.name()
 
 

@@ -10,14 +10,15 @@ from sys import _getframe
 from types import CodeType, FunctionType
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
-from gradsan.capture import backward, callbacks, faults, memory, reach, saves, stacks, verdict
+from gradsan.capture import backward, callbacks, faults, memory, reach, saves, session, stacks, verdict
 from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save
-from gradsan.capture.quiet import quiet
+from gradsan.capture.quiet import alias_of, quiet
 from gradsan.capture.shadow import Shadow
-from gradsan.capture.snapshots import Snapshot, difference
+from gradsan.capture.snapshots import Snapshot, difference, stand_in
 from gradsan.diagnose.events import Fault, Holder
 from gradsan.errors import PYTORCH_SENTENCE
 
@@ -28,7 +29,7 @@ class Region:
         self.touched = False  # some save of the latest recomputation needs a verdict
         self._stack = stack
         self._state = [
-            (slot, saves.enrol(Save.of(tensor, stack, Holder.CHECKPOINT, slot.name), tensor))
+            (slot, saves.enrol(_save_of(slot, tensor, stack), tensor))
             for slot, tensor in reach.tensors_within_reach(function, args)
         ]
         self._own_writes: dict[Save, int] = {}
@@ -40,7 +41,8 @@ class Region:
         self._own_writes = {save: _write_count(save) for _, save in self._state if save.histories}
         inputs = set(map(id, saved))
         self._state = [(slot, save) for slot, save in self._state if save.source not in inputs or save.histories]
-        self._bound = [(slot, value) for slot, _ in self._state if slot.name and (value := slot.get()) is not None]
+        named = [(slot, slot.get()) for slot, _ in self._state if slot.name]
+        self._bound = [(slot, _without_graph(value)) for slot, value in named if type(value) in memory.PLAIN]
         self._selectors = [(slot, slot.get()) for slot, _ in self._selectors]
 
     def recompute_once(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -59,11 +61,15 @@ class Region:
             scope.enter_context(callbacks.watching())
             self._restore_selectors(scope)
             if changed:
-                shadow = scope.enter_context(Shadow(changed))
+                shadow = scope.enter_context(Shadow())
+                for save in changed:
+                    with quiet():
+                        old = stand_in(save.snapshot, save.tensor)
+                    shadow.assume(save.tensor, old, save)
                 saves.observers.append(observer := partial(_give_right_values, shadow, threading.get_ident()))
                 scope.callback(saves.observers.remove, observer)
                 only_own = [save for save in changed if self._own_writes.get(save) == _write_count(save)]
-                scope.callback(_excuse_unrepeated, only_own, shadow)
+                scope.callback(_settle, only_own, shadow)
             return function(*args)
 
     def _note_touched(self) -> None:
@@ -74,10 +80,15 @@ class Region:
         rebound = []
         for slot, old in self._bound:
             new = slot.get()
-            if new is not old and type(new) in memory.PLAIN and type(old) in memory.PLAIN:
+            if new is not old and type(new) in memory.PLAIN:
                 with quiet():
                     comparable = all(memory.is_dense(each) and memory.is_readable(each) for each in (old, new))
-                    if comparable and old.shape == new.shape and difference(old, new):
+                    if (
+                        comparable
+                        and not memory.is_same_window(old, new)
+                        and old.shape == new.shape
+                        and difference(old, new)
+                    ):
                         rebound.append(save := Save.of(new, self._stack, Holder.CHECKPOINT, slot.name))
                         save.snapshot = Snapshot(old)
         return rebound
@@ -92,9 +103,22 @@ class Region:
                 fault = partial(_rebound_selector, stacks.resolve(self._stack), used_at, slot.name, running.step)
                 if finding := faults.once((stacks.identity(self._stack), slot.name), fault):
                     sentence = f"{PYTORCH_SENTENCE}: `{slot.name}` has changed, and PyTorch would not have raised."
-                    verdict.report(running, [backward.Found(finding, sentence)])
+                    faults.report(running, [backward.Found(finding, sentence)])
                     slot.set(old)
                     scope.callback(slot.set, new)
+
+
+def _save_of(slot: reach.Slot, tensor: Tensor, stack: stacks.Stack) -> Save:
+    save = Save.of(tensor, stack, Holder.CHECKPOINT, slot.name)
+    if isinstance(slot.holder, dict):
+        with C.DisableTorchFunction():
+            save.tensor = _without_graph(tensor)
+    return save
+
+
+def _without_graph(tensor: Tensor) -> Tensor:
+    """An attribute may be dropped, and its graph may hold this very region."""
+    return tensor if tensor.is_leaf else alias_of(tensor)
 
 
 def _rebound_selector(saved_at: Any, used_at: Any, name: str, step: int) -> Fault:
@@ -130,12 +154,14 @@ def _write_count(save: Save) -> int:
 
 
 def _give_right_values(shadow: Shadow, thread: int, save: Save) -> None:
-    if threading.get_ident() == thread and (wrong := shadow.right_values(save.tensor)):
+    if threading.get_ident() == thread and (wrong := shadow.other_values(save.tensor)):
         with quiet():
             save.snapshot, save.causes, save.suspect = Snapshot(wrong[0], limited=False), wrong[1], True
 
 
-def _excuse_unrepeated(only_own: list[Save], shadow: Shadow) -> None:
+def _settle(only_own: list[Save], shadow: Shadow) -> None:
     """State that the forward set up once, as a cache or a first-batch initialisation is, is rightly read as it is."""
+    if shadow.unfollowed:
+        session.blind_spot("state that changed under a checkpoint was not followed outside PyTorch's own operators")
     for save in only_own:
         save.excused = not any(storage in shadow.rewritten for storage in memory.storages(save.tensor))

@@ -6,21 +6,25 @@ in a backward that reads `ctx` attributes. The program's own values and side eff
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradsan.capture import memory, session
+from gradsan.capture import memory
+from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save
 from gradsan.capture.memory import Window
-from gradsan.capture.operators import operator_of
+from gradsan.capture.operators import operator_of, tensors_in
 from gradsan.capture.patching import hide_own_frames
 from gradsan.capture.quiet import quiet
-from gradsan.capture.snapshots import same, stand_in
+from gradsan.capture.snapshots import same
+
+_RAW_READS = frozenset({"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"})
 
 
 class Twin(NamedTuple):
@@ -31,22 +35,42 @@ class Twin(NamedTuple):
 
 
 class Shadow(TorchDispatchMode):
-    def __init__(self, changed: list[Save]) -> None:
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._twins: WeakKeyDictionary[UntypedStorage, Twin] = WeakKeyDictionary()
         self.rewritten: WeakSet[UntypedStorage] = WeakSet()
-        with quiet():
-            for save in changed:
-                live = save.unpack()
-                self._set_twin(live, stand_in(save.snapshot, live), frozenset([save]))
+        self.unfollowed: set[Save] = set()  # their values left the operators, as numbers, shapes or raw memory
+        self.stored: set[Save] = set()  # their values went into something that outlasts the run
+        self._twins: WeakKeyDictionary[UntypedStorage, Twin] = WeakKeyDictionary()
+        self._made: WeakSet[UntypedStorage] = WeakSet()
+        self._task = C._current_graph_task_id()
+        self._raw_reads = _RawReads(self)
 
-    def right_values(self, tensor: Tensor) -> tuple[Tensor, tuple[Save, ...]] | None:
-        """What the tensor should hold and who is to blame, or None if it holds just that."""
+    def __enter__(self) -> Self:
+        self._raw_reads.__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        self._raw_reads.__exit__(*error)  # type: ignore[no-untyped-call]
+
+    def assume(self, tensor: Tensor, values: Tensor, cause: Save) -> None:
+        """In the shadow, the tensor holds these values."""
         with quiet():
-            twin = self._twin(tensor)
-            if twin is None or same(right := self._shadow(tensor), tensor):
-                return None
-            return right, tuple(twin.causes)
+            if memory.is_dense(tensor) and values.shape == tensor.shape:
+                self._set_twin(tensor, values, frozenset([cause]))
+            else:
+                self.unfollowed.add(cause)
+
+    def causes(self, tensor: Tensor) -> frozenset[Save]:
+        twin = self._twin(tensor)
+        return twin.causes if twin else frozenset()
+
+    def other_values(self, tensor: Tensor) -> tuple[Tensor, tuple[Save, ...]] | None:
+        """What the tensor holds in the shadow and why, or None if that is what it really holds."""
+        with quiet():
+            causes = self.causes(tensor)
+            return (other, tuple(causes)) if causes and not same(other := self._shadow(tensor), tensor) else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
@@ -57,16 +81,28 @@ class Shadow(TorchDispatchMode):
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        causes = frozenset().union(*(twin.causes for tensor in inputs if (twin := self._twin(tensor))))
-        if not causes or func.is_view or torch.Tag.inplace_view in func.tags:
+        causes = frozenset().union(*map(self.causes, inputs))
+        if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        if func.namespace != "aten" or not all(map(memory.is_dense, inputs)):
-            session.blind_spot("changed state was not followed through custom operators or tensor subclasses")
-            return func(*args, **kwargs)
+        followed = func.namespace == "aten" and all(map(memory.is_dense, inputs))
+        self.unfollowed |= frozenset() if followed else causes
+        result = self._run_both(func, args, kwargs, inputs, causes) if causes and followed else func(*args, **kwargs)
+        if not func._schema.is_mutable:
+            self._made.update(storage for made in tensors_in(result) for storage in memory.storages(made))
+        return result
+
+    def _run_both(
+        self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], causes: frozenset[Save]
+    ) -> Any:
         operator = operator_of(func._schema)
-        for target in operator.targets(args, kwargs) if operator else ():
+        written = operator.targets(args, kwargs) if operator else []
+        for target in written:
             self.rewritten.add(target.untyped_storage())
             self._set_twin(target, None, causes)
+        if C._current_graph_task_id() != self._task or any(
+            each.untyped_storage() not in self._made for each in written
+        ):
+            self.stored |= causes
         with _same_random_numbers(func, inputs, kwargs):
             try:
                 right = func(*tree_map_only(Tensor, self._shadow, args), **tree_map_only(Tensor, self._shadow, kwargs))
@@ -78,7 +114,7 @@ class Shadow(TorchDispatchMode):
                 if memory.is_dense(does) and self._twin(does) is None and not same(should, does):
                     self._set_twin(does, should, causes)
             elif should is not None and (isinstance(should, Tensor) or should != does):
-                session.blind_spot("changed state was not followed into Python numbers or data-dependent shapes")
+                self.unfollowed |= causes
         return result
 
     def _twin(self, tensor: Tensor) -> Twin | None:
@@ -92,14 +128,23 @@ class Shadow(TorchDispatchMode):
         return shadow.conj() if tensor.is_conj() else shadow
 
     def _set_twin(self, tensor: Tensor, values: Tensor | None, causes: frozenset[Save]) -> None:
-        if not memory.is_dense(tensor) or (values is not None and values.shape != tensor.shape):
-            return
         storage, known = tensor.untyped_storage(), self._twin(tensor)
         twin = Twin(known.storage, known.causes | causes) if known else Twin(storage.clone(), causes)
         self._twins[storage] = twin
         if values is not None:
             target = memory.unexpanded(self._shadow(tensor))
             target.copy_(values[tuple(slice(size) for size in target.shape)])
+
+
+class _RawReads(TorchFunctionMode):
+    def __init__(self, shadow: Shadow) -> None:
+        super().__init__()
+        self._shadow = ref(shadow)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _RAW_READS and (shadow := self._shadow()):
+            shadow.unfollowed |= shadow.causes(args[0])
+        return func(*args, **(kwargs or {}))
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """What backward gets when it asks for a save that was touched, and whether that is a fault."""
 
+from contextlib import ExitStack
 from functools import partial
 
 from torch import Tensor
 
-from gradsan.capture import backward, faults, probe, session
+from gradsan.capture import backward, faults, function_reads, probe, session
 from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save
 from gradsan.capture.quiet import quiet
@@ -21,11 +22,11 @@ def value_for_backward(save: Save) -> Tensor:
         tripped = save.holder is Holder.NODE and live._version != save.version
     if not tripped and (save.snapshot is None or save.retired or _is_unread_statistic(save)):
         return live
-    with quiet():
-        return _judge(save, _as_pytorch_sees(save, live), tripped)
+    with ExitStack() as later, quiet():  # a mode can be entered only once `quiet` has put the others back
+        return _judge(save, _as_pytorch_sees(save, live), tripped, later)
 
 
-def _judge(save: Save, live: Tensor, tripped: bool) -> Tensor:
+def _judge(save: Save, live: Tensor, tripped: bool, later: ExitStack) -> Tensor:
     change = save.snapshot.change(live) if save.snapshot else None
     blamed = [cause for cause in save.causes if not cause.excused] if save.causes else [save]
     if not tripped and (change is None or not blamed):
@@ -41,14 +42,18 @@ def _judge(save: Save, live: Tensor, tripped: bool) -> Tensor:
     call = backward.current()
     if call is None:
         raise _outside_backward(found)
+    handed_out = live if right is None else right
     node = C._current_autograd_node()
-    if tripped or all(faults.confirmed(each.finding) for each in found) or not probe.can_run(node):
-        report(call, found)
+    settled = tripped or all(faults.confirmed(each.finding) for each in found)
+    if not settled and probe.can_run(node):
+        probe.after(node, save, live, stand_in(save.snapshot, live), partial(faults.report, call, found))
+    elif not settled and (reads := function_reads.of(node)) and handed_out.shape == live.shape:
+        later.callback(reads.unpacked, save, handed_out, stand_in(None, live) if right is None else live, found)
+    else:
+        faults.report(call, found)
         if right is None and not _can_go_on_wrongly(save, live):
             raise InplaceError(found[0].sentence, [each.finding for each in found])
-    else:
-        probe.after(node, save, live, stand_in(save.snapshot, live), partial(report, call, found))
-    return live if right is None else right
+    return handed_out
 
 
 def changed(saves: list[Save]) -> list[Save]:
@@ -58,12 +63,6 @@ def changed(saves: list[Save]) -> list[Save]:
         return []
     with quiet():
         return [save for save, snapshot in touched if snapshot.change(save.tensor)]
-
-
-def report(call: backward.Backward, found: list[backward.Found]) -> None:
-    for each in found:
-        faults.confirm(each.finding)
-        call.add(each)
 
 
 def _value_again(save: Save) -> Tensor:

@@ -54,6 +54,7 @@ class Watcher:
         self._stop_by = 0
         self._patches = Patches()
         self.thread = 0
+        self.sees_engine_writes = False
 
     def start(self) -> None:
         if self in session.watchers:
@@ -89,6 +90,7 @@ class Watcher:
 
     def take(self, found: list[Found]) -> None:
         """The faults that one backward met."""
+        self.sees_engine_writes |= any(each.finding.code is Code.UNKNOWN_WRITE for each in found)
         records = [self._merge(each.finding) for each in found]
         for merged in {id(merged): merged for merged, _ in records}.values():
             merged.count += 1

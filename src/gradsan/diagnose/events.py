@@ -83,6 +83,7 @@ class Fault:
     intact: bool = False
     outside: bool = False  # the memory is shared with NumPy or DLPack
     rebound_name: bool = False  # a variable or attribute was given another object, and no memory was written
+    saved_again_at: Frames = ()  # in the recomputation of a checkpoint
     carried_from: Frames = ()  # an earlier backward whose graph this one enters again
     step: int = 0  # how often this backward line has run
 

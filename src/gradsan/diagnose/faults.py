@@ -8,6 +8,7 @@ from gradsan.diagnose import causes, origins, sharing, syntax, wording
 from gradsan.diagnose.events import Channel, Fault, Frames, Holder, WriteEvent
 from gradsan.diagnose.lineage import Kind
 from gradsan.findings import Finding, Site
+from gradsan.source.owners import Owner, owner
 from gradsan.source.sites import shown, site_of
 
 _SILENT = "PyTorch would not have raised: it would have gone on with a wrong gradient"
@@ -33,6 +34,8 @@ def diagnose(fault: Fault) -> Finding:
     saves = (
         [] if fault.holder is Holder.ENGINE else _site(fault.saved_at, wording.save_label(fault), wording.saver(fault))
     )
+    inner = _site(fault.saved_again_at, "and its gradient is computed from it here")
+    saves += [site for site in inner if all((site.file, site.line) != (known.file, known.line) for known in saves)]
     finding = Finding(
         code,
         wording.headline(code, fault, variable, writer[-1].function if writer else ""),
@@ -112,13 +115,19 @@ def _is_in_container(write: WriteEvent) -> bool:
     return sum(frame.function.endswith(".forward") for frame in outermost_in_torch) > 1
 
 
+def _called_by_a_layer(write: WriteEvent) -> bool:
+    """As opposed to the program calling `F.embedding` itself."""
+    in_torch = [frame for frame in write.frames[-4:] if owner(frame.file) is Owner.TORCH]
+    return "Embedding" in write.modules[0].type or any(frame.function.startswith("Embedding") for frame in in_torch)
+
+
 def _origins(code: Code, fault: Fault) -> list[Site]:
     sites: list[Site] = []
     for write in fault.writes:
         near = fault.used_at + write.frames
         if module := origins.in_place_module(write):
-            sites += origins.constructor(module, near, "`inplace=True` is set here", "inplace")
-        elif write.op == "embedding_renorm_" and write.modules and "Embedding" in write.modules[0].type:
+            sites += origins.of_inplace_flag(module, near)
+        elif write.op == "embedding_renorm_" and write.modules and _called_by_a_layer(write):
             sites += origins.constructor(write.modules[0], near, "`max_norm` is set here", "max_norm")
         elif write.modules and write.modules[0].type == "DistributedDataParallel":
             sites += origins.constructor(write.modules[0], near, "broadcasts the buffers at each forward")

@@ -45,6 +45,22 @@ def _mentions_inplace(frames: Frames) -> bool:
     )
 
 
+def of_inplace_flag(module: ModuleInfo, near: Frames) -> list[Site]:
+    """The constructor, or for a module that was built with no flag, the lines that set `.inplace` afterwards."""
+    label = "`inplace=True` is set here"
+    built = constructor(module, near, label, "inplace")
+    path = files.nodes_at(built[0].innermost) if built else []
+    call = path[-1] if path else None
+    if isinstance(call, ast.Call) and syntax.called_name(call) == module.type and not _may_pass_a_flag(call):
+        return rebindings("inplace", module.built_at + near, label) or built
+    return built
+
+
+def _may_pass_a_flag(call: ast.Call) -> bool:
+    literal = all(isinstance(arg, ast.Constant) and arg.value is not True for arg in call.args)
+    return not literal or syntax.sets_inplace(call) or any(keyword.arg is None for keyword in call.keywords)
+
+
 def constructor(module: ModuleInfo, near: Frames, label: str, setting: str = "") -> list[Site]:
     """Where the module was built. One from before the watch is looked up in the files of the stack `near`."""
     frames = module.built_at or _found_in_source(module, near, setting)

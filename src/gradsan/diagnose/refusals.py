@@ -83,7 +83,7 @@ def of_code(code: Code, refusal: Refusal) -> Finding:
     finding = _finding(code, kind.headline, write, refusal.tensor, label)
     finding.notes["why"] = kind.why
     if module:
-        finding.origins += origins.constructor(module, write.frames, "`inplace=True` is set here", "inplace")
+        finding.origins += origins.of_inplace_flag(module, write.frames)
     if "BackwardHookFunction" in refusal.message:
         hook = site_of(refusal.hooked_at, label="this hook wraps the module's inputs and outputs in views")
         finding.origins += [hook] if hook else []

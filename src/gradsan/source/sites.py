@@ -1,6 +1,7 @@
 """From a call stack to the site that a report shows."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from gradsan.findings import Frame, Site
 from gradsan.source.owners import Owner, owner
@@ -11,7 +12,7 @@ def shown(frames: Sequence[Frame]) -> tuple[Frame, ...]:
     return tuple(frame for frame in frames if owner(frame.file) in (Owner.PROJECT, Owner.LIBRARY))
 
 
-def site_of(frames: Sequence[Frame], **details: str) -> Site | None:
+def site_of(frames: Sequence[Frame], **details: Any) -> Site | None:
     """The site of a stack given outermost first, or None if no frame is the project's or a library's."""
     if not (frames := shown(frames)):
         return None

@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn import Parameter
-from torch.utils._pytree import tree_map_only
 
-from gradsan.capture import backward, callbacks, faults, memory, saves, session, stacks, verdict, writes
-from gradsan.capture.adapters import tensor_hooks
+from gradsan.capture import callbacks, memory, saves, session, stacks, verdict, writes
+from gradsan.capture.adapters import tensor_hooks, unseen
+from gradsan.capture.function_reads import Reads
 from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save
 from gradsan.capture.operators import tensors_in
 from gradsan.capture.patching import Patches, transparent
-from gradsan.capture.quiet import quiet
-from gradsan.capture.shadow import Shadow
 from gradsan.diagnose.events import Holder
 from gradsan.source.owners import Owner, owner
 
@@ -110,29 +108,12 @@ def _run_backward(original: Callable[..., Any], ctx: Any, *gradients: Any) -> An
     compiled = type(ctx).__name__ == _COMPILED
     if compiled or not session.watchers or torch.compiler.is_compiling():
         return original(ctx, *gradients)
+    reads = Reads(ctx, opaque=unseen.has_own_kernels(ctx))
+    changed = verdict.changed([save for some in vars(ctx).get(_KEPT, {}).values() for save in some])
     held = [(gradient, _IN_BACKWARD) for gradient in gradients if isinstance(gradient, Tensor)]
     try:
-        return callbacks.run(lambda: _with_attributes_checked(ctx, lambda: original(ctx, *gradients)), held)
+        return callbacks.run(lambda: reads.run(lambda: original(ctx, *gradients), changed), held)
     finally:
         if not C._autograd._get_current_graph_task_keep_graph():  # the ctx lives on for as long as the loss does
             for name in (_KEPT, _ORIGINALS):
                 vars(ctx).pop(name, None)
-
-
-def _with_attributes_checked(ctx: Any, run: Callable[[], Any]) -> Any:
-    changed = verdict.changed([save for some in vars(ctx).get(_KEPT, {}).values() for save in some])
-    if not changed:
-        return run()
-    with Shadow(changed) as shadow:
-        gradients = run()
-
-    def right_gradient(gradient: Tensor) -> Tensor:
-        wrong, running = shadow.right_values(gradient), backward.current()
-        if wrong is None or running is None:
-            return gradient
-        with quiet():
-            found = [each for cause in wrong[1] for each in faults.examine(cause, [cause], cause.unpack())]
-        verdict.report(running, found)
-        return wrong[0] if found else gradient
-
-    return tree_map_only(Tensor, right_gradient, gradients)
