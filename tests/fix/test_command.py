@@ -48,7 +48,8 @@ def test_the_diff_covers_two_files_and_no_file_is_touched(project):
     assert ("y + 1" in inspect.getsource(model)) == ("y * 2" in inspect.getsource(forward))
     try:
         open("train.log", "w").write("new")
-        os.mkdir("results")
+        os.mkdir("staging"); open("staging/a", "w").write("a"); os.rename("staging", "results")
+        os.symlink("results", "latest")
         for epoch in range(100):
             train(1)
             torch.save(net.state_dict(), "last.pt")

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from gradsan.diagnose.syntax import called_name, receiver
 from gradsan.fix.spots import FUNCTIONS, Expression, Spot
@@ -89,7 +90,7 @@ def is_parameter(variable: Expression) -> bool:
 
 
 def key(node: ast.AST) -> str:
-    return ast.unparse(node)
+    return node.id if isinstance(node, ast.Name) else ast.unparse(node)
 
 
 def bindings(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
@@ -117,16 +118,15 @@ def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast
 
 def definition(variable: Expression) -> Expression | None:
     """The value last given to the variable above this point, if it was given to it alone."""
-    name, here, found = key(variable.node), variable.statement.start, None
-    for node in variable.scope_nodes():
-        for target, value in bindings(node):
-            if isinstance(node, ast.stmt) and key(target) == name and variable.at(node).start < here:
-                own = variable.at(target).parent
-                alone = not isinstance(node, ast.For) and (
-                    own is node or isinstance(variable.at(value).parent, ast.Tuple)
-                )
-                found = variable.at(value) if alone else None
-    return found
+    here = variable.statement.start
+    for value in map(variable.at, reversed(_values_by_name(variable.at(variable.scope)).get(key(variable.node), []))):
+        statement = value.statement
+        if isinstance(value.parent, ast.stmt | ast.Tuple) and statement.start < here:
+            is_unpacked = isinstance(value.parent, ast.Assign) and isinstance(
+                value.parent.targets[0], ast.Tuple | ast.List
+            )
+            return None if is_unpacked or isinstance(statement.node, ast.For) else value
+    return None
 
 
 def is_bound_in(variable: ast.expr, region: ast.AST) -> bool:
@@ -147,14 +147,23 @@ def sources(value: ast.expr) -> Iterator[ast.expr]:
 
 def sharing(spot: Spot[ast.AST], value: ast.expr) -> set[str]:
     """The variables that the value may have its memory from, through any assignments in the spot's scope."""
-    bound = [(key(target), source) for node in spot.scope_nodes() for target, source in bindings(node)]
+    values = _values_by_name(spot.at(spot.scope))
     names: set[str] = set()
     waiting = [value]
     while waiting:
         for name in {key(source) for source in sources(waiting.pop())} - names:
             names.add(name)
-            waiting += [source for target, source in bound if target == name]
+            waiting += values.get(name, [])
     return names
+
+
+@lru_cache(maxsize=32)
+def _values_by_name(scope: Spot[ast.AST]) -> dict[str, list[ast.expr]]:
+    values: dict[str, list[ast.expr]] = {}
+    for node in scope.scope_nodes():
+        for target, value in bindings(node):
+            values.setdefault(key(target), []).append(value)
+    return values
 
 
 def reads(node: ast.AST) -> set[str]:

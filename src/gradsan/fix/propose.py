@@ -54,12 +54,12 @@ def _rules(finding: Finding) -> list[_Rule]:
     write = next(iter(writes_of(finding)), None)
     kind = finding.tensor.kind if finding.tensor else "tensor"
     match finding.code:
-        case Code.FROZEN_WRITE:
+        case Code.FROZEN_WRITE | Code.SHARED_GRADIENT:
             return _AT_WRITER
         case Code.LEAF_WRITE | Code.LEAF_VIEW_WRITE:
             if write and refusals.is_update(write):
                 return [refusals.under_no_grad]  # out of place it would run, and never train
-            return [out_of_place.clear_flag, refusals.without_requires_grad, *_AT_WRITER]
+            return [out_of_place.clear_flag, refusals.without_requires_grad, *_AT_WRITER, refusals.under_no_grad]
         case Code.OVERLAPPING_WRITE:
             return [refusals.with_own_memory, copies.before_write]
         case code if code in _REFUSED_VIEWS:

@@ -66,6 +66,12 @@ def _audit(event: str, arguments: "tuple[Any, ...]") -> None:
     elif event == "os.rename":
         _before_change(arguments[0], "move")
         _before_change(arguments[1], "replace")
+        old, new = _guarded(arguments[0]), _guarded(arguments[1])
+        for path in created(_folder) if old and new else ():  # a folder takes its files along
+            if path.startswith(old + os.sep):
+                _note_if_new(new + path.removeprefix(old))
+    elif event in ("os.symlink", "os.link") and (path := _guarded(arguments[1])):
+        _note_if_new(path)
     elif event in ("os.remove", "os.truncate", "shutil.rmtree"):
         if event != "os.remove" or arguments[1] in (None, -1):  # else it is within an `rmtree` that was let through
             _before_change(arguments[0], "delete")

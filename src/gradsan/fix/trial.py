@@ -117,7 +117,7 @@ def _remove(created: list[str]) -> None:
     """A folder stays if something else has put a file in it, unless it is a temporary one."""
     for path in reversed(created):
         with suppress(OSError):
-            if not os.path.isdir(path):
+            if os.path.islink(path) or not os.path.isdir(path):
                 os.remove(path)
             elif os.path.dirname(path) == os.path.realpath(tempfile.gettempdir()):
                 shutil.rmtree(path)

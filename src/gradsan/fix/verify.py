@@ -75,9 +75,11 @@ def _objection(reference: Run, trial: Run, targets: Sequence[Finding], reorders:
 
 
 def _without_reference(trial: Run, targets: Sequence[Finding], why: str) -> Verdict:
-    moved, weights = records.weights_that_moved(next(iter(trial.records.values()), []))
-    is_update = any(f.code in (Code.LEAF_WRITE, Code.LEAF_VIEW_WRITE) and f.backward for f in targets)
-    if is_update and weights and not moved:
+    recorded = next(iter(trial.records.values()), [])
+    moved, weights = records.weights_that_moved(recorded)
+    has_steps = any(record.kind == records.Kind.STEP_WEIGHT for record in recorded)
+    leaves = [finding for finding in targets if finding.code in (Code.LEAF_WRITE, Code.LEAF_VIEW_WRITE)]
+    if weights and not moved and any(has_steps or finding.backward for finding in leaves):
         return Verdict("refused", "the program runs, but no weight is ever updated")
     ran = f"Patched, it ran {counted(trial.outcome.backwards, 'backward call')} without this fault"
     return Verdict("not-compared", f"{why}. {ran}" + (f" and updated {moved} of {weights} weights" if weights else ""))

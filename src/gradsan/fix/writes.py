@@ -7,6 +7,7 @@ from gradsan.codes import Code
 from gradsan.diagnose.syntax import Form, called_name, written_at
 from gradsan.findings import Finding, Site
 from gradsan.fix import aliases
+from gradsan.fix.editing import Splice, insert_after
 from gradsan.fix.spots import Expression, Spot, call_chain
 
 
@@ -93,6 +94,14 @@ def writes_of(finding: Finding) -> list[Write]:
     """The writes that have source. From a log or from source alone, only the likeliest suspect."""
     sites = finding.writes if finding.confidence == "observed" else finding.writes[:1]
     return [write for site in sites if (write := write_at(site))]
+
+
+def handed_back(finding: Finding, write: Write) -> list[Splice]:
+    """A hook that no longer edits its gradient in place must return the new one."""
+    if finding.code is not Code.SHARED_GRADIENT or any(isinstance(n, ast.Return) for n in write.spot.scope_nodes()):
+        return []
+    is_hook = write.is_on_argument and not write.spot.is_deferred
+    return [insert_after(write.spot.at(write.spot.scope.body[-1]), f"return {write.name}")] if is_hook else []
 
 
 def private_reading(finding: Finding, write: Write) -> str:

@@ -9,7 +9,7 @@ from gradsan.findings import Finding, Site
 from gradsan.fix import aliases, editing
 from gradsan.fix.editing import Candidate, Inapplicable, Splice, edits, insert_before, suffix
 from gradsan.fix.spots import FUNCTIONS, Expression, Spot, Statement, call_chain, spot_of
-from gradsan.fix.writes import Write, private_reading, writes_of
+from gradsan.fix.writes import Write, handed_back, private_reading, writes_of
 from gradsan.source.flow import ops
 
 _GUESSES = 3  # of which operand is the saved tensor
@@ -26,7 +26,7 @@ def before_write(finding: Finding) -> Iterator[Candidate]:
     firsts: dict[object, Write] = {}
     for write in sorted(writes, key=lambda write: write.spot.start):
         firsts.setdefault((write.spot.scope, write.name), write)
-    splices = [_own_copy(write, saves, method) for write in firsts.values()]
+    splices = [_own_copy(write, saves, method) for write in firsts.values()] + handed_back(finding, writes[0])
     yield Candidate(f"write to a copy of `{writes[0].name}`", edits(splices), private_reading(finding, writes[0]))
 
 

@@ -9,7 +9,7 @@ from gradsan.findings import Finding
 from gradsan.fix import aliases, editing
 from gradsan.fix.editing import Candidate, Inapplicable, Splice, edits, keyword, prefix, replace, set_keywords
 from gradsan.fix.spots import Expression, Spot, call_chain, spot_of
-from gradsan.fix.writes import Write, private_reading, writes_of
+from gradsan.fix.writes import Write, handed_back, private_reading, writes_of
 
 _OPERATORS: dict[type, tuple[str, int]] = {  # with how tightly each binds
     ast.BitOr: ("|", 1), ast.BitXor: ("^", 2), ast.BitAnd: ("&", 3), ast.LShift: ("<<", 4), ast.RShift: (">>", 4),
@@ -26,7 +26,7 @@ _FLAG_READING = (
 
 def rewrite(finding: Finding) -> Iterator[Candidate]:
     if writes := writes_of(finding):
-        splices = [splice for write in writes for splice in _out_of_place(finding, write)]
+        splices = [splice for write in writes for splice in _out_of_place(write)] + handed_back(finding, writes[0])
         yield Candidate("write it out of place", edits(splices), private_reading(finding, writes[0]))
 
 
@@ -43,7 +43,7 @@ def _rebound(update: Spot[ast.AugAssign]) -> Splice:
     return replace(update, f"{target} = {_operation(update, target)}")
 
 
-def _out_of_place(finding: Finding, write: Write) -> list[Splice]:
+def _out_of_place(write: Write) -> list[Splice]:
     spot, node, statement = write.spot, write.spot.node, write.spot.statement.node
     if write.no_grad_block:
         raise Inapplicable
@@ -52,7 +52,7 @@ def _out_of_place(finding: Finding, write: Write) -> list[Splice]:
     if isinstance(node, ast.Call) and write.form == "out":
         return _without_out(spot.at(node), write.target)
     if isinstance(node, ast.Call) and aliases.is_in_place(node):
-        return _without_underscores(finding, spot.at(node))
+        return _without_underscores(spot.at(node))
     if aliases.can_rebind(write.target):
         if isinstance(node, ast.AugAssign):
             return [_rebound(spot.at(node))]
@@ -83,7 +83,7 @@ def _without_out(call: Spot[ast.Call], out: Expression) -> list[Splice]:
     return [*rebinding, set_keywords(call, without=[out.node])]
 
 
-def _without_underscores(finding: Finding, call: Spot[ast.Call]) -> list[Splice]:
+def _without_underscores(call: Spot[ast.Call]) -> list[Splice]:
     """Rewrites a whole chain such as `x.mul_(a).add_(b)`, and rebinds `x` if the result was dropped."""
     while isinstance(method := call.parent, ast.Attribute):
         outer = call.at(method).parent
@@ -99,8 +99,6 @@ def _without_underscores(finding: Finding, call: Spot[ast.Call]) -> list[Splice]
     splices += [_drop_underscore(call.at(link)) for link in chain if called_name(link) not in _ONLY_IN_PLACE]
     if not isinstance(call.parent, ast.Expr):
         return splices
-    if finding.code is Code.SHARED_GRADIENT and call.scope.body[-1] is call.parent:
-        return [prefix(call, "return "), *splices]  # a hook hands its result back
     if not aliases.can_rebind(call.at(target)):
         raise Inapplicable
     return [prefix(call, f"{call.at(target).text} = "), *splices]

@@ -9,20 +9,28 @@ from gradsan.findings import Finding
 from gradsan.fix import aliases, editing
 from gradsan.fix.editing import Candidate, edits, keyword
 from gradsan.fix.spots import Spot, spot_of
+from gradsan.fix.timeline import calls
 from gradsan.fix.writes import Write, writes_of
 
-_GRADIENT = re.compile(r"(?<![a-z])(?<!requires_)(?<!no_)grad|\blr\b|learning_rate")
+_UPDATE = re.compile(r"\.grad\b|\blr\b|learning_rate|\binit\.")
 _BROADCASTS = ("expand", "expand_as", "broadcast_to")
 
 
 def is_update(write: Write) -> bool:
     """Whether the write sets a weight, as opposed to computing with one. Only then is `no_grad` right."""
-    if _GRADIENT.search(write.spot.statement.text) or "init" in write.spot.statement.text:
+    root = write.root
+    if _UPDATE.search(write.spot.statement.text) or not isinstance(root.node, ast.Name):
         return True
-    if isinstance(write.root.node, ast.Name) and getattr(write.spot.scope, "name", "") == "forward":
-        return False
+    if not aliases.is_read_again(root) or f"{write.name}.grad" in aliases.reads(root.scope):
+        return True
     above = [node for node in write.spot.block if node.lineno < write.spot.start[0]]
-    return write.must_reach_others or any(".backward(" in ast.unparse(node) for node in above)
+    follows_backward = any(next(calls(node, "backward"), None) or next(calls(node, "grad"), None) for node in above)
+    made = aliases.definition(root)
+    is_weight = made and isinstance(made.node, ast.Call) and called_name(made.node) == "Parameter"
+    is_optimized = any(
+        write.name in aliases.reads(call) for call in calls(root.scope, "") if "optim" in aliases.key(call.func)
+    )
+    return bool(follows_backward or is_weight or is_optimized or (not made and write.must_reach_others))
 
 
 def under_no_grad(finding: Finding) -> Iterator[Candidate]:
@@ -32,7 +40,7 @@ def under_no_grad(finding: Finding) -> Iterator[Candidate]:
             is_call = (
                 isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and aliases.is_in_place(node.value)
             )
-            if not ((isinstance(node, ast.AugAssign) and _GRADIENT.search(ast.unparse(node))) or is_call):
+            if not ((isinstance(node, ast.AugAssign) and _UPDATE.search(ast.unparse(node))) or is_call):
                 break
             last = first.at(node)
         torch, imports = editing.torch_name(first)
