@@ -31,7 +31,7 @@ def environment(pair: str, extras: list[str]) -> Path:
     folder = ROOT / ".venvs" / f"py{python_version}-torch{torch_version}"
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
-        uv("venv", "--seed", "--python", python_version, folder)
+        uv("venv", "--python", python_version, folder)
     torch = ["--upgrade-package", "torch", "torch"] if torch_version == "newest" else [f"torch=={torch_version}"]
     uv("pip", "install", "--python", python, "--compile-bytecode", *torch, *extras, "--editable", f"{ROOT}[test]")
     return python
