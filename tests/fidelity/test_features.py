@@ -132,6 +132,16 @@ def torchscript(device):
 
 
 @program
+def a_traced_backward_works_on_other_inputs(device):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def slope(x):
+        return torch.autograd.grad((x * x).add_(1).sin().sum(), x)
+
+    return make_fx(slope)(torch.ones(3, device=device, requires_grad=True))(torch.randn(3, device=device))
+
+
+@program
 def tensor_subclass(device):
     seen = []
 

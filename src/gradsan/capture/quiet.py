@@ -31,7 +31,8 @@ def quiet() -> AbstractContextManager[object]:
 
 def alias_of(tensor: torch.Tensor) -> torch.Tensor:
     """`detach()`, unseen by dispatch modes. The alias shares the tensor's memory and version, and not its graph."""
-    if C._len_torch_dispatch_stack() and not C._dispatch_keys(tensor).has(C.DispatchKey.Python):
+    hidden = C._len_torch_dispatch_stack() and not C._dispatch_keys(tensor).has(C.DispatchKey.Python)
+    if hidden and not C._get_dispatch_mode(C._TorchDispatchModeKey.PROXY):  # a tracer would take it for a constant
         with C._DisableTorchDispatch():
             return tensor.detach()
     return tensor.detach()
