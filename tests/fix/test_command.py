@@ -136,3 +136,30 @@ def test_a_program_that_fails_first_is_no_clean_result(project):
     project.write("main.py", "raise ValueError('no data')")
     done = project.gradsan("fix", "main.py")
     assert (done.returncode, "ValueError: no data" in done.stderr) == (2, True)
+
+
+def test_a_patch_that_cuts_the_graph_is_not_taken_for_another_reading(project):
+    source = """
+    @torch.no_grad()
+    def clipped(y):
+        y.clamp_(max=1)
+        return y
+    def forward(x):
+        return clipped(x.exp()) * x
+    train(100)
+    """
+    main = Path(project.write("main.py", LOOP + source))
+    _, findings = fix(project, "--write", "--unsafe-fixes", "main.py")
+    assert (verdicts(findings), "x.exp().clone()" in main.read_text()) == (["verified"], True)
+
+
+def test_a_fault_with_no_patch_says_so(project):
+    source = """
+    def forward(x):
+        return eval("x.exp().add_(1)")
+    train(100)
+    """
+    project.write("main.py", LOOP + source)
+    done, [finding] = fix(project, "--write", "main.py")
+    assert (done.returncode, finding["fixes"]) == (1, [])
+    assert finding["notes"]["tried"] == "no rewrite applies to this code"

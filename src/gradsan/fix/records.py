@@ -63,6 +63,7 @@ def faults(folder: Path) -> list[int]:
 class Comparison:
     difference: str = ""  # the first one
     agreement: str = ""  # what was compared, if there is no difference. With neither, nothing could be.
+    only_in_backward: bool = False  # the first difference is in a gradient, after a forward that matched
 
 
 def compare(reference: Records, trial: Records, *, reorders: bool = False, losses: bool = True) -> Comparison:
@@ -79,7 +80,8 @@ def compare(reference: Records, trial: Records, *, reorders: bool = False, losse
         for record in (record for record in expected if record.kind in kinds):
             if other := by_moment.get((record.kind, record.moment)):
                 if difference := _difference(record, other):
-                    return Comparison(f"at {record.moment}{where}, {difference}")
+                    follows_loss = bool(pairs) and pairs[-1][0].kind == Kind.LOSS and record.kind == Kind.GRADIENT
+                    return Comparison(f"at {record.moment}{where}, {difference}", only_in_backward=follows_loss)
                 pairs.append((record, other))
             elif not reorders and record.backward < actual[-1].backward:
                 return Comparison(f"at {record.moment}{where}, there is no {record.kind}")

@@ -13,7 +13,7 @@ from gradsan.fix.trial import Run, Runner
 from gradsan.fix.verify import Verdict, identity, is_refused, judge
 
 _TRIES = 6  # for each fault
-_ROUNDS = 100  # each one settles a fault, so this is reached only if patches keep making new ones
+_FAULTS = 100  # which also ends a search in which patches keep uncovering new ones
 
 
 @dataclass
@@ -37,19 +37,19 @@ class Search:
         self._runner, self._unsafe, self._may_edit = runner, unsafe, may_edit
         self._left: set[Hashable] = set()
         self._runs: dict[Hashable, Run] = {}
+        self._failed_together = False
         self._is_repeatable: bool | None = None
         self.current = first  # the run of the patch so far, which is the reference for the next candidate
         self.settled: list[Settled] = []
 
     def run(self) -> None:
-        tries_together = True
-        for _ in range(_ROUNDS):
-            unsettled = [f for f in self.current.findings if identity(self.current, f) not in self._left]
-            if not unsettled:
-                break
+        while unsettled := [f for f in self.current.findings if identity(self.current, f) not in self._left]:
             self.current.patch.show_to_linecache()
+            if len(self.settled) >= _FAULTS:
+                self._leave(unsettled[0], [], [f"nothing: one run of `gradsan fix` takes on {_FAULTS} faults"])
+                continue
             options = [(finding, self._candidates(finding)) for finding in unsettled]
-            if not (tries_together := tries_together and self._fix_together(options)):
+            if not self._fix_together(options):
                 self._fix(*options[0])
         Patch().show_to_linecache()
 
@@ -80,10 +80,11 @@ class Search:
                     continue
                 chosen.append((finding, ranked[0]))
                 edits += ranked[0].edits
-        if len(chosen) < 2:
+        if len(chosen) < 2 or self._failed_together:
             return False
         attempt = self._attempt(Candidate(f"{len(chosen)} fixes together", edits), [finding for finding, _ in chosen])
         if attempt is None or attempt.verdict.label != "verified":
+            self._failed_together = True
             return False
         self._accept([(finding, self._fix_of(replace(attempt, candidate=best))) for finding, best in chosen], attempt)
         return True
@@ -104,7 +105,9 @@ class Search:
             if attempt.verdict.label in ("verified", "not-compared"):
                 best = attempt
                 break
-            if attempt.verdict.label == "differs" and candidate.reading:
+            # Another reading of a write changes a value in forward. If only gradients differ, the patch cut the graph.
+            is_explained = candidate.by_design or (candidate.reading and not attempt.verdict.only_in_backward)
+            if attempt.verdict.label == "differs" and is_explained:
                 best = best or attempt
                 if candidate.by_design:
                     break

@@ -11,6 +11,7 @@ import sys
 import time
 
 from gradsan.fix import overlay
+from gradsan.launch import child
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -91,13 +92,9 @@ def _guarded(file: "Any") -> str:
     if not isinstance(file, str | bytes | os.PathLike):
         return ""
     name = os.path.abspath(os.fsdecode(file))
-    own = tuple(filter(None, (_folder, os.environ.get("GRADSAN_FOLDER"))))
+    exempt = tuple(filter(None, (_folder, os.environ.get(child.FOLDER), "/proc/", "/dev/std", "/dev/fd/")))
     is_cache = any(part.startswith(_CACHES) for part in name.removeprefix(_home).split(os.sep))
-    return (
-        ""
-        if is_cache or name.startswith((*own, "/proc/", "/dev/std", "/dev/fd/", "/dev/shm/"))
-        else os.path.realpath(name)
-    )
+    return "" if is_cache or name.startswith(exempt) else os.path.realpath(name)
 
 
 def _is_the_users(path: str) -> bool:

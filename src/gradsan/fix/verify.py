@@ -18,6 +18,7 @@ from gradsan.render.text import counted
 class Verdict:
     label: Literal["verified", "differs", "not-compared", "refused"]
     evidence: str
+    only_in_backward: bool = False
 
 
 def is_refused(finding: Finding) -> bool:
@@ -42,7 +43,7 @@ def judge(reference: Run, trial: Run, targets: Sequence[Finding], *, reorders: b
     if comparison.difference and not losses:
         comparison = records.compare(reference.records, trial.records, reorders=reorders, losses=False)
     if comparison.difference:
-        return Verdict("differs", comparison.difference)
+        return Verdict("differs", comparison.difference, comparison.only_in_backward)
     if comparison.agreement:
         return Verdict("verified", comparison.agreement)
     why = reference.obstacle or (

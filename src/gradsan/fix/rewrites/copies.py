@@ -221,14 +221,16 @@ def of_model_state(finding: Finding) -> Iterator[Candidate]:
         call = _module_call(site, finding)
         module = call.at(call.node.func).text
         torch, imports = editing.torch_name(call)
-        arguments = ", ".join(call.at(value).text for value in call.node.args) + "," * (len(call.node.args) == 1)
+        positional = ", ".join(call.at(value).text for value in call.node.args) + "," * (len(call.node.args) == 1)
+        named = ", ".join((f"{k.arg}=" if k.arg else "**") + call.at(k.value).text for k in call.node.keywords)
+        arguments = f"{module}, snapshot, ({positional})" + (f", dict({named})" if named else "")
+        if "snapshot" in aliases.reads(call.scope):
+            raise Inapplicable
         splices += [
             *imports,
             insert_before(call.statement, f"snapshot = {{k: v.clone() for k, v in {module}.named_{kind}s()}}"),
-            editing.replace(call, f"{torch}.func.functional_call({module}, snapshot, ({arguments}))"),
+            editing.replace(call, f"{torch}.func.functional_call({arguments})"),
         ]
-        if "snapshot" in aliases.reads(call.scope) or call.node.keywords:
-            raise Inapplicable
     if splices:
         yield Candidate(f"run this pass on a copy of the {kind}s", edits(splices))
 
