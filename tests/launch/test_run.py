@@ -86,7 +86,7 @@ def test_torchrun_ranks_merge(project):
     rest = """
         torch.distributed.init_process_group("gloo")
         step(weight)
-        torch.distributed.destroy_process_group()
+        torch.distributed.barrier()  # and no destroy_process_group, as in many programs
     """
     write(project, rest)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

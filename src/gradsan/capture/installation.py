@@ -16,6 +16,7 @@ from gradsan.capture.adapters import (
     higher_order,
     modules,
     optimizers,
+    shutdown,
     storage_resize,
     tensor_hooks,
     threads,
@@ -85,6 +86,7 @@ SAVES = Layer(
         exports.install,
         modules.install,
         optimizers.install,
+        shutdown.install,
         unseen.install,
         lambda patches: patches.on_undo(outside.reset),
     ]
