@@ -88,13 +88,16 @@ def test_a_table_can_become_a_list(project):
     torch.testing.assert_close(numbers, reference)
 
 
-def test_suggest_works_on_a_cell_and_without_source():
-    source = HEAD + "y = net(x).exp()\ny += 1\ny.sum().backward()\n"
-    linecache.cache["<cell>"] = (len(source), None, source.splitlines(keepends=True), "<cell>")
+def test_suggest_works_across_cells_and_without_source():
+    cells = {"<cell 1>": HEAD + "y = net(x).exp()\n", "<cell 2>": "y += 1\n", "<cell 3>": "y.sum().backward()\n"}
+    names = {}
     with gradsan.watch(keep_going=True) as watcher:
-        exec(compile(source, "<cell>", "exec"), {})
+        for name, source in cells.items():
+            linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+            exec(compile(source, name, "exec"), names)
     suggest(watcher.findings)
     assert watcher.findings[0].fixes[0].edits[0].new == ("y = y + 1",)
-    del linecache.cache["<cell>"]
+    for name in cells:
+        del linecache.cache[name]
     suggest(watcher.findings)
     assert watcher.findings[0].fixes == []

@@ -59,8 +59,8 @@ class Write:
         if any(isinstance(loop, ast.For) and self.name in _names(loop.target) for loop in root.loops):
             return True
         value = aliases.definition(root)
-        if value is None:  # unpacked from a tuple, or else a global or a closure's
-            return not aliases.is_bound_in(root.node, root.scope)
+        if value is None:  # unpacked from a tuple, or else a global or a closure's, or an earlier cell's
+            return not (isinstance(root.scope, ast.Module) or aliases.is_bound_in(root.node, root.scope))
         sources = list(aliases.sources(value.node))
         if not aliases.is_detached(value.node) and any(not isinstance(source, ast.Name) for source in sources):
             return True
