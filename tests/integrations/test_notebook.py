@@ -51,7 +51,7 @@ def test_save_write_and_backward_in_three_cells(cell):
     places = [f"::: Cell In[{save.number}]:2:5", f"--> Cell In[{write.number}]:1:1", f"::: Cell In[{use.number}]:1:1"]
     assert re.findall(r"(?:-->|:::) .*", report.partition("help:")[0]) == places
     assert " 2 | y = w.exp()" in report
-    assert "called from" not in report
+    assert "= calls" not in report
     assert "gradsan fix" not in report
     assert use.text.count("error[") == 1
 

@@ -98,8 +98,8 @@ def test_events_read_from_top_to_bottom(project):
 def test_a_helper_that_writes_has_its_caller_named(project):
     file = project.write("m.py", "def scale(y): y *= 2\ny = x.exp()\nscale(y)")
     write = at(file, "y *= 2", function="scale", callers=(Frame(file, 3),))
-    assert "= called from: m.py:3" in plain_text([fault(saves=[at(file, "x.exp()")], writes=[write])])
-    assert "called from" not in plain_text([fault(saves=[Site(file, 2)], aliases=[Site(file, 3)], writes=[write])])
+    assert "= calls: written under m.py:3" in plain_text([fault(saves=[at(file, "x.exp()")], writes=[write])])
+    assert "= calls" not in plain_text([fault(saves=[Site(file, 2)], aliases=[Site(file, 3)], writes=[write])])
 
 
 def test_two_spans_on_one_line(project):

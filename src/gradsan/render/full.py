@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from gradsan.diagnose import catalogue
 from gradsan.findings import Edit, Finding, Fix, Report, TensorInfo
 from gradsan.render import paths
-from gradsan.render.marks import Mark, marks, unshown_caller
+from gradsan.render.marks import Mark, marks, unshown_callers
 from gradsan.render.snippets import LEAD_IN, Gutter, clipped, last_line, snippets
 from gradsan.render.summary import closing, repeats
 from gradsan.render.text import WIDTH, Line, Style, joined, printable
@@ -46,8 +46,8 @@ def _finding(finding: Finding) -> Iterator[Line]:
 
 
 def _notes(finding: Finding, shown: list[Mark]) -> Iterator[tuple[str, str]]:
-    if caller := unshown_caller(finding, shown):
-        yield "called from", f"{paths.shown(caller.file)}:{caller.line}"
+    if callers := unshown_callers(finding, shown):
+        yield "calls", ", ".join(f"{event} under {paths.shown(frame.file)}:{frame.line}" for event, frame in callers)
     for role, topic in _LEFT_OUT.items():
         if rest := [site.innermost for site in getattr(finding, role)[_SITE_LIMITS[role] :]]:
             places = list(dict.fromkeys(f"{paths.shown(frame.file)}:{frame.line}" for frame in rest))

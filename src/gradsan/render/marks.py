@@ -8,6 +8,7 @@ from gradsan.findings import Finding, Frame, Site
 from gradsan.source.owners import Owner, owner, package
 
 _OPTIMIZER_CODES = (Code.STEP_BEFORE_BACKWARD, Code.FUSED_STEP)
+_TRAINERS = ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "transformers", "deepspeed", "ignite")
 _DEFAULT_LABELS = {
     "origins": "set up here",
     "saves": "saved here",
@@ -66,15 +67,17 @@ def blocks(shown: list[Mark]) -> list[list[Mark]]:
     return [sorted(group, key=shown.index) for group in groups]
 
 
-def unshown_caller(finding: Finding, shown: list[Mark]) -> Frame | None:
-    """Where the project called the function that writes, if that is a helper which the save is not in."""
-    if not (finding.writes and finding.saves):
-        return None
-    write, save = finding.writes[0], finding.saves[0]
-    caller = next((frame for frame in write.callers if owner(frame.file) is Owner.PROJECT), None)
-    if caller is None or write.function == "<module>" or (write.file, write.function) == (save.file, save.function):
-        return None
-    return None if any((m.frame.file, m.frame.line) == (caller.file, caller.line) for m in shown) else caller
+def unshown_callers(finding: Finding, shown: list[Mark]) -> list[tuple[str, Frame]]:
+    """For events in helpers, the line of each in the innermost function that they all happen under."""
+    stacks = {
+        event: [frame for frame in (*sites[0].callers[::-1], sites[0]) if owner(frame.file) is Owner.PROJECT]
+        for event, sites in (("saved", finding.saves), ("written", finding.writes), ("needed", finding.uses))
+        if sites
+    }
+    levels = zip(*stacks.values(), strict=False)
+    parting = next((frames for frames in levels if len({(frame.file, frame.line) for frame in frames}) > 1), ())
+    on_show = {(mark.frame.file, mark.frame.line) for mark in shown}
+    return [pair for pair in zip(stacks, parting, strict=False) if (pair[1].file, pair[1].line) not in on_show]
 
 
 def _together(one: Mark, other: Mark) -> bool:
@@ -88,8 +91,5 @@ def _reads_after(earlier: Mark, later: Mark) -> bool:
 
 def _happens_in_library(finding: Finding, role: str, site: Site) -> bool:
     """A trainer's wrappers around `backward()` and `step()` say less than the line that called them."""
-    if len(site.stack) < 2 or role == "uses":
-        return False
-    if role == "writes" and finding.code in _OPTIMIZER_CODES:
-        return any(package(save.innermost.file) == package(site.innermost.file) for save in finding.saves)
-    return True
+    wrapped = role == "uses" or (role == "writes" and finding.code in _OPTIMIZER_CODES)
+    return len(site.stack) > 1 and not (wrapped and package(site.innermost.file) in _TRAINERS)
