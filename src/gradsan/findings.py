@@ -40,8 +40,8 @@ class Site(Frame):
 
     @property
     def place(self) -> Hashable:
-        """Equal for repeats of one event, and different for two library lines reached from one user line."""
-        return self.innermost.file, self.innermost.line, self.innermost.column
+        """Equal for repeats of one event: the same line of the user's, and the same library line below it."""
+        return self.file, self.line, self.innermost.file, self.innermost.line, self.innermost.column
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

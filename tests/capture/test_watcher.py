@@ -176,6 +176,38 @@ def test_a_ctx_attribute_that_numpy_reads_stops_even_keep_going(x):
     assert [finding.code for finding in watcher.findings] == ["ctx-attribute"]
 
 
+def test_a_weight_is_named_through_the_objects_that_hold_its_model(x):
+    class Agent:
+        def __init__(self):
+            self.actor = nn.Sequential(nn.Linear(4, 4))
+
+    with gradsan.watch(keep_going=True) as watcher:
+        agents, unnamed = [Agent(), Agent()], {"key": nn.Sequential(nn.Linear(4, 4))}
+        loss = agents[1].actor(x).sum() + unnamed["key"](x).sum()
+        agents[1].actor.load_state_dict(agents[0].actor.state_dict())
+        unnamed["key"][0].reset_parameters()
+        loss.backward()
+    assert [finding.tensor.name for finding in watcher.findings] == ["agents[1].actor.0.weight", "Sequential.0.weight"]
+
+
+def test_a_fault_in_each_node_of_a_deep_graph_does_not_overflow_the_stack(x):
+    def train():
+        y = x
+        for _ in range(20_000):
+            y = y.tanh()
+            y += 1
+        y.sum().backward()
+
+    with gradsan.watch(keep_going=True) as watcher:
+        usual = threading.stack_size(1 << 20)
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(train).result()
+        finally:
+            threading.stack_size(usual)
+    assert len(watcher.findings) == 1
+
+
 def test_a_flag_that_is_set_after_construction_is_the_origin(x):
     with gradsan.watch(keep_going=True) as watcher:
         activation = nn.ELU()

@@ -4,15 +4,16 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from sys import _getframe
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import Parameter
 
 from gradsan.capture import graph, ledgers, session, stacks
 from gradsan.capture.internals import C, watch_writes, watching_writes
+from gradsan.capture.naming import built_at
 from gradsan.capture.patching import Patches
 from gradsan.errors import InplaceError
 from gradsan.findings import Finding
@@ -40,13 +41,12 @@ class Backward:
     thread: int = field(default_factory=threading.get_ident)
     found: dict[int, Found] = field(default_factory=dict)  # by the finding's id, latest in forward first
     step: int = 0
+    probes: int = 0
 
     def add(self, found: Found) -> None:
         known = self.found.pop(id(found.finding), found)
         self.found[id(found.finding)] = found._replace(why_no_copy=found.why_no_copy or known.why_no_copy)
 
-
-_MOST_NODES = 20_000
 
 _running: list[Backward] = []
 _calls: Counter[Hashable] = Counter()
@@ -65,11 +65,11 @@ def current() -> Backward | None:
     """The innermost backward that the calling thread works for. A device's thread works for the others."""
     running = _running[::-1]
     own = next((backward for backward in running if backward.thread == threading.get_ident()), None)
-    node = C._current_autograd_node()
-    if own or node is None or not running:
+    if own or not running or C._current_graph_task_id() == -1:
         return own
     if len({backward.thread for backward in running}) == 1:
         return running[0]
+    node = C._current_autograd_node()
     return next((backward for backward in running if node in graph.nodes_below(backward.roots)), running[0])
 
 
@@ -97,7 +97,7 @@ def _run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs:
         watcher.backwards += 1
     # The engine adds gradients in place all the time. Adapters switch the key on again around the program's own code.
     was_watching = watching_writes()
-    if is_step and watcher.backwards <= session.CAREFUL_BACKWARDS and _adds_to_a_saved_gradient(roots):
+    if is_step and watcher.backwards <= session.CAREFUL_BACKWARDS and _is_a_gradient_saved():
         watcher.sees_engine_writes = True
     watch_writes(was_watching and watcher.sees_engine_writes)
     _running.append(backward)
@@ -127,10 +127,10 @@ def _run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs:
     return result
 
 
-def _adds_to_a_saved_gradient(roots: Sequence[Any]) -> bool:
-    leaves = (getattr(node, "variable", None) for node in islice(graph.nodes_below(roots), _MOST_NODES))
-    with C.DisableTorchFunction():
-        gradients = [leaf.grad for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_leaf]
+def _is_a_gradient_saved() -> bool:
+    """Then the engine's own additions to `.grad` matter."""
+    parameters = [parameter for module in list(built_at) for parameter in vars(module).get("_parameters", {}).values()]
+    gradients = [parameter.grad for parameter in parameters if type(parameter) is Parameter]
     return any(ledgers.at_stake(gradient) for gradient in gradients if gradient is not None)
 
 

@@ -76,7 +76,7 @@ def _is_held_elsewhere(gradient: Tensor, usual: int) -> bool:
 def _examine(guard: Save) -> list[backward.Found]:
     assert guard.snapshot is not None
     running, node = backward.current(), C._current_autograd_node()
-    if running is None or guard.snapshot.change(guard.tensor) is None or not (fork := _fork_above(node, running)):
+    if running is None or not guard.snapshot.differs(guard.tensor) or not (fork := _fork_above(node, running)):
         return []
     guard.name = fork
     return faults.examine(guard, [guard], guard.tensor)

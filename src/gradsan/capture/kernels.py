@@ -1,5 +1,6 @@
 """A Python kernel for each operator that writes. All other operators fall through the key at no cost."""
 
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +29,7 @@ _excluded = C._dispatch_tls_is_dispatch_key_excluded
 _kernels: dict[str, Callable[..., Any] | None] = {}  # by operator; making them takes longer than registering them
 _libraries: dict[str, Any] = {}  # one for all of aten, and one for each other operator, which may be defined anew
 _registered: set[str] = set()
+_modules_seen = 0
 
 
 def install(patches: Patches) -> None:
@@ -40,6 +42,14 @@ def register_new_operators() -> None:
     for qualified in C._dispatch_get_all_op_names():
         if qualified not in _registered:
             register(qualified)
+
+
+def catch_up_with_imports() -> None:
+    """An extension module registers its operators unannounced, as it is imported."""
+    global _modules_seen
+    if len(sys.modules) != _modules_seen:
+        _modules_seen = len(sys.modules)
+        register_new_operators()
 
 
 def register(qualified: str, *, redefined: bool = False) -> None:

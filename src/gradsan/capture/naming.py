@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from types import FrameType
-from typing import Literal
+from typing import Literal, TypeGuard
 
 from torch import Tensor
 from torch.nn import Module, Parameter
@@ -14,6 +14,8 @@ from gradsan.capture.ledgers import Write
 from gradsan.diagnose.events import ModuleInfo, WriteEvent
 from gradsan.findings import TensorInfo
 from gradsan.source.owners import Owner, owner
+
+_LONGEST_LIST = 16
 
 built_at = WeakIdKeyDictionary()  # the stack of each module's constructor call
 
@@ -54,25 +56,53 @@ class Names:
     @cached_property
     def _paths(self) -> dict[int, tuple[str, Module]]:
         """Each module's path from the largest model that holds it."""
-        roots = {id(root): (name, root) for name, root in [*(("", module) for module in self._running), *self._roots()]}
+        unnamed = [("", module) for module in self._running]
+        roots = {id(root): (name, root) for name, root in (*_models_built(), *unnamed, *self._variables())}
         trees = [list(root.named_modules(prefix=name)) for name, root in roots.values()]
         return {id(module): (path, module) for tree in sorted(trees, key=len) for path, module in tree}
 
-    def _roots(self) -> Iterator[tuple[str, Module]]:
-        """The best names come last: the project's, and of those the outermost."""
+    def _variables(self) -> Iterator[tuple[str, Module]]:
+        """The best names come last: the project's, of those the outermost, and variables after attributes."""
         frames = list(stacks.live_frames(self._frame))
         for whose in (Owner.LIBRARY, Owner.PROJECT):
             for frame in frames:
                 if owner(frame.f_code.co_filename) is whose:
                     variables = {**(frame.f_globals if whose is Owner.PROJECT else {}), **frame.f_locals}
-                    if not _is_module(variables.get("self")):
-                        variables |= getattr(variables.get("self"), "__dict__", {})
+                    for name, value in reversed(variables.items()):
+                        if whose is Owner.PROJECT or name == "self":
+                            yield from _models_in("" if name == "self" else name, value, depth=3)
                     for name, value in reversed(variables.items()):
                         if _is_module(value):
                             yield "" if name == "self" else name, value
 
 
-def _is_module(value: object) -> bool:
+def _models_in(path: str, holder: object, depth: int) -> Iterator[tuple[str, Module]]:
+    """Among the attributes of an agent or a trainer, and in short lists."""
+    members: list[tuple[str, object]] = []
+    if type(holder) in (list, tuple) and isinstance(holder, list | tuple) and len(holder) <= _LONGEST_LIST:
+        members = [(f"{path}[{at}]", member) for at, member in enumerate(holder)]
+    elif _is_plain_object(holder):
+        members = [(_join(path, name), member) for name, member in object.__getattribute__(holder, "__dict__").items()]
+    for name, member in members:
+        if _is_module(member):
+            yield name, member
+        elif depth > 1:
+            yield from _models_in(name, member, depth - 1)
+
+
+def _is_plain_object(value: object) -> bool:
+    kind = type(value)
+    return bool(kind.__dictoffset__) and not issubclass(kind, Module | Tensor | type) and kind.__module__ != "builtins"
+
+
+def _models_built() -> list[tuple[str, Module]]:
+    """Those that no variable holds go by their class."""
+    modules = [module for module in list(built_at) if _is_module(module)]
+    children = {id(child) for module in modules for child in module._modules.values()}
+    return [(type(module).__name__, module) for module in modules if id(module) not in children]
+
+
+def _is_module(value: object) -> TypeGuard[Module]:
     return issubclass(type(value), Module) and "_modules" in vars(value)  # `isinstance` would wake lazy proxies
 
 

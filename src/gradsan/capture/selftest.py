@@ -1,5 +1,7 @@
 """Refusing a PyTorch on which capture does not work, so that an unchecked run never looks clean."""
 
+from functools import cache
+
 import torch
 
 from gradsan.errors import GradsanError
@@ -9,8 +11,13 @@ OLDEST_TORCH = "2.5"
 
 
 def require_supported_torch() -> None:
-    if torch.__version__ < OLDEST_TORCH + ".dev0":  # it compares as a version
+    if _is_older(OLDEST_TORCH):
         raise GradsanError(f"gradsan needs PyTorch {OLDEST_TORCH} or later, and this is {torch.__version__}")
+
+
+@cache
+def _is_older(release: str) -> bool:
+    return torch.__version__ < f"{release}.dev0"  # it compares as a version
 
 
 def check_capture() -> None:

@@ -1,7 +1,7 @@
 """A tensor's values at one moment: a copy while the memory limit allows, else a fingerprint. Use under `quiet`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class Snapshot:
         if not memory.is_readable(tensor):
             return
         tensor = tensor.detach()
-        pieces = [memory.unexpanded(piece) for piece in memory.parts(tensor)]
+        pieces = _pieces(tensor)
         size = sum(piece.nbytes for piece in pieces)
         if budget.used + size <= budget.limit or not limited:
             self.values = _copy(tensor)
@@ -52,20 +52,30 @@ class Snapshot:
     def over_limit(self) -> bool:
         return self._fingerprint is not None
 
+    def differs(self, tensor: Tensor) -> bool:
+        """Whether the tensor is known to hold other values now. Waits for its device."""
+        if not memory.is_readable(tensor):
+            return False
+        if self.values is not None:
+            return not all(map(same, memory.parts(self.values), memory.parts(tensor)))
+        if self._fingerprint is None:
+            return False
+        reshaped = self.shape is not None and tensor.shape != self.shape
+        return reshaped or not all(map(same, self._fingerprint, _fingerprint(_pieces(tensor))))
+
     def change(self, tensor: Tensor) -> Change | None:
-        """How the tensor differs now, or None if it does not or nothing can be said. Waits for its device."""
-        if (self.values is None and self._fingerprint is None) or not memory.is_readable(tensor):
+        """How it differs, if it does."""
+        if not self.differs(tensor):
             return None
         if self.values is not None:
             return difference(self.values, tensor)
-        assert self._fingerprint is not None and self._sample is not None
-        pieces = [memory.unexpanded(piece) for piece in memory.parts(tensor.detach())]
-        if tensor.shape != self.shape and self.shape is not None:
-            return Change(reshaped=True)
-        if all(map(same, self._fingerprint, _fingerprint(pieces))):
-            return None
-        moved = difference(self._sample, _sample(pieces[-1])) or Change(total=self._sample.numel())
-        return Change(moved.changed, moved.total, moved.largest, moved.scale, sampled=True)
+        assert self._sample is not None
+        moved = difference(self._sample, _sample(_pieces(tensor)[-1])) or Change(total=self._sample.numel())
+        return replace(moved, sampled=True)
+
+
+def _pieces(tensor: Tensor) -> list[Tensor]:
+    return [memory.unexpanded(piece) for piece in memory.parts(tensor)]
 
 
 def stand_in(snapshot: Snapshot | None, tensor: Tensor) -> Tensor:

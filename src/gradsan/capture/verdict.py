@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from gradsan.capture import backward, faults, function_reads, probe, session
+from gradsan.capture import backward, faults, function_reads, graph, probe, session
 from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save
 from gradsan.capture.quiet import quiet
@@ -27,32 +27,38 @@ def value_for_backward(save: Save) -> Tensor:
 
 
 def _judge(save: Save, live: Tensor, tripped: bool, later: ExitStack) -> Tensor:
-    change = save.snapshot.change(live) if save.snapshot else None
+    snapshot = save.snapshot
     blamed = [cause for cause in save.causes if not cause.excused] if save.causes else [save]
-    if not tripped and (change is None or not blamed):
+    if not tripped and not (blamed and snapshot and snapshot.differs(live)):
         return live
     found = faults.examine(save, blamed, live, tripped)
     if not found:  # the team accepts this fault
         if tripped:
             raise RuntimeError(faults.sentence(save, live))
         return live
-    right = save.snapshot.values if save.snapshot else None
-    if change is None and save.snapshot and save.snapshot.over_limit:  # only the version tripped
+    right = snapshot.values if snapshot else None
+    if tripped and snapshot and snapshot.over_limit and not snapshot.differs(live):  # only the version tripped
         right, found = live, [each._replace(why_no_copy="") for each in found]
     call = backward.current()
     if call is None:
         raise _outside_backward(found)
     handed_out = live if right is None else right
-    node = C._current_autograd_node()
-    settled = tripped or all(faults.confirmed(each.finding) for each in found)
-    if not settled and probe.can_run(node):
-        probe.after(node, save, live, stand_in(save.snapshot, live), partial(faults.report, call, found))
-    elif not settled and (reads := function_reads.of(node)) and handed_out.shape == live.shape:
-        later.callback(reads.unpacked, save, handed_out, stand_in(None, live) if right is None else live, found)
-    else:
+    if tripped or all(faults.confirmed(each.finding) for each in found):
         faults.report(call, found)
         if right is None and not _can_go_on_wrongly(save, live):
             raise InplaceError(found[0].sentence, [each.finding for each in found])
+        return handed_out
+    call.probes += 1
+    if call.probes > graph.MOST_NODES:
+        session.blind_spot(f"past {graph.MOST_NODES:,} harmless changes in one backward, the rest were not checked")
+        return live
+    node = C._current_autograd_node()
+    if probe.can_run(node):
+        probe.after(node, save, live, stand_in(save.snapshot, live), partial(faults.report, call, found))
+    elif (reads := function_reads.of(node)) and handed_out.shape == live.shape:
+        later.callback(reads.unpacked, save, handed_out, stand_in(None, live) if right is None else live, found)
+    else:
+        faults.report(call, found)
     return handed_out
 
 
@@ -62,7 +68,7 @@ def changed(saves: list[Save]) -> list[Save]:
     if not touched:
         return []
     with quiet():
-        return [save for save, snapshot in touched if snapshot.change(save.tensor)]
+        return [save for save, snapshot in touched if snapshot.differs(save.tensor)]
 
 
 def _value_again(save: Save) -> Tensor:
@@ -81,9 +87,11 @@ def _as_pytorch_sees(save: Save, live: Tensor) -> Tensor:
 
 def _is_unread_statistic(save: Save) -> bool:
     """Train-mode batch norm saves running statistics that it never reads. Knowing so spares a wait for the device."""
+    writes = save.writes()
+    if save.causes or not writes or any(write.channel is not Channel.BATCH_NORM for write, _ in writes):
+        return False
     node = C._current_autograd_node()
-    training = getattr(node, "_saved_training", False) and "BatchNorm" in node.name()
-    return bool(training) and all(write.channel is Channel.BATCH_NORM for write, _ in save.writes()) and not save.causes
+    return bool(getattr(node, "_saved_training", False)) and "BatchNorm" in node.name()
 
 
 def _can_go_on_wrongly(save: Save, live: Tensor) -> bool:

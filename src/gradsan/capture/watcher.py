@@ -101,8 +101,7 @@ class Watcher:
     def after(self, found: list[Found]) -> None:
         """Called when a backward has finished. Raises unless the program is to go on."""
         outside.after_backward(self.backwards)
-        if self.backwards & (self.backwards - 1) == 0:  # extensions register their operators unannounced
-            kernels.register_new_operators()
+        kernels.catch_up_with_imports()
         if any(each.why_no_copy for each in found):
             raise self._error(found)
         if not self.config.keep_going and (found or self._put_off):
