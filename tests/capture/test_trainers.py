@@ -32,7 +32,9 @@ def fit(training_step, automatic):
             return torch.optim.Adam(self.parameters())
 
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    lightning.Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(model := Model(), list(torch.randn(3, 6, 4)))
+    lightning.Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(
+        model := Model(), torch.utils.data.DataLoader(torch.randn(18, 4), 6)
+    )
     return model
 
 

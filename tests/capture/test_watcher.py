@@ -268,6 +268,27 @@ def test_a_numpy_write_that_happens_once_and_late_is_reported_without_its_line(x
     assert sys.gettrace() is None or "gradsan" not in sys.gettrace().__module__
 
 
+def test_a_line_that_waits_is_not_accused_of_another_threads_numpy_write(x):
+    array, go, done = np.ones(4, np.float32), threading.Event(), threading.Event()
+
+    def refill():
+        go.wait()
+        array[:] = 2
+        done.set()
+        finish.wait()
+
+    finish = threading.Event()
+    with gradsan.watch(keep_going=True) as watcher, ThreadPoolExecutor(1) as pool:
+        pool.submit(refill)
+        loss = (x * torch.from_numpy(array)).sum()
+        go.set()
+        done.wait()
+        finish.set()
+        loss.backward()
+    assert [(finding.code, finding.writes) for finding in watcher.findings] == [("numpy-write", [])]
+    assert x.grad.tolist() == [1] * 4
+
+
 def test_an_ignored_fault_behaves_as_on_plain_pytorch(x):
     def gradient():
         y = x.exp()

@@ -17,6 +17,7 @@ from torch import UntypedStorage
 
 from gradsan.capture import ledgers, memory, stacks, writes
 from gradsan.capture.ledgers import Ledger, Save, Write
+from gradsan.diagnose import syntax
 from gradsan.diagnose.events import Channel
 from gradsan.source.owners import Owner, owner, package
 
@@ -149,8 +150,10 @@ def _check(region: Region) -> bool:
     if changed and _tracer.position and (history := ledger.history()):
         frame, offset = _tracer.position
         stack = frame.f_code, offset, stacks.callers_of(frame)
-        key = (frame.f_code.co_filename, stacks.resolve(stack)[-1].line), stacks.identity(stack[2])
-        writes.count(history, Write(key, stack, "", Channel.OUTSIDE, region.extent))
+        line = stacks.resolve(stack)[-1]
+        if threading.active_count() == 1 or syntax.can_write_an_array(line):  # or else another thread did it
+            key = (line.file, line.line), stacks.identity(stack[2])
+            writes.count(history, Write(key, stack, "", Channel.OUTSIDE, region.extent))
     region.checksum, region.recorded = checksum, _recorded(ledger)
     return True
 

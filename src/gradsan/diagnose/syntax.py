@@ -26,6 +26,15 @@ def written_at(frame: Frame) -> Written:
     return Written(*_form_of(path[-1]), in_loop) if path else Written("unknown")
 
 
+def can_write_an_array(frame: Frame) -> bool:
+    """Whether the line does more than, say, wait for a queue. True if its source is not at hand."""
+    path = files.nodes_at(Frame(frame.file, frame.line))
+    if len(path) < 2:
+        return True
+    form, target = _form_of(path[-1])
+    return form != "unknown" and target is not None and not isinstance(target, ast.Constant)
+
+
 def _form_of(node: ast.AST) -> tuple[Form, ast.expr | None]:
     match node:
         case ast.AugAssign(target=ast.Subscript(value=base)) | ast.Subscript(value=base, ctx=ast.Store()):

@@ -54,6 +54,8 @@ def headline(code: Code, fault: Fault, variable: str, function: str) -> str:
         name = f"{tensor.kind} `{tensor.name}`"
     elif variable or fault.rebound_name:
         name = f"`{variable or fault.field}`"
+    elif tensor and tensor.kind == "parameter":
+        name = f"a weight of {saver(fault)}"
     else:
         name = f"the {fault.saved_as} of {saver(fault)}" if fault.saved_as else "a saved tensor"
     writer = _writer(fault.writes[0]) if fault.writes else ""
