@@ -12,7 +12,7 @@ from gradsan.cli.options import output_options, write_report
 from gradsan.errors import GradsanError
 from gradsan.findings import Report
 from gradsan.render.text import counted
-from gradsan.source.flow.project import python_files
+from gradsan.source.flow.project import installed_folders, python_files
 from gradsan.source.flow.survey import survey
 
 
@@ -42,5 +42,7 @@ def command(paths: tuple[str, ...], output_format: str, output_file: Path | None
         summary = "no file was checked"
     elif not findings:
         summary = f"no sure fault in {checked}; `gradsan run` also finds those that depend on values"
-    write_report(Report(findings, summary, result.unread), output_format, output_file)
+    installed = (folder for path in paths for folder in installed_folders(path, environments=False))
+    skipped = [f"{folder} holds installed packages, which are checked only if you name them" for folder in installed]
+    write_report(Report(findings, summary, [*result.unread, *skipped]), output_format, output_file)
     sys.exit(1 if findings else MISUSE if result.unread else 0)

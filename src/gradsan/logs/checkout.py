@@ -2,21 +2,26 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
 from gradsan.findings import Frame
 from gradsan.source import files
-from gradsan.source.flow.project import python_files
+from gradsan.source.flow.project import installed_folders, python_files
 from gradsan.source.owners import Owner, owner, package
+
+_INSTALLED = re.compile(r"(.*(?:site|dist)-packages)[\\/](.+)")
 
 
 class Checkout:
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: str, frames: Iterable[Frame]) -> None:
         self.files = python_files([folder])
+        logged = sorted({found[1] for frame in frames if (found := _INSTALLED.match(frame.file))})
+        folders = [*installed_folders(folder, environments=True), *filter(os.path.isdir, logged)]
+        self.libraries = _distinct([folder, *folders])[1:]  # where the packages that the program imports are installed
         self.changed: set[str] = set()  # files that do not hold a line that the log quotes from them
+        self.found: set[str] = set()  # files that do
         self._by_name: dict[str, list[str]] = {}
         for file in self.files:
             self._by_name.setdefault(os.path.basename(file).lower(), []).append(file)
@@ -25,7 +30,7 @@ class Checkout:
         return [self._local(frame) or frame for frame in frames]
 
     def nearest_first(self, logged: Sequence[str]) -> list[str]:
-        """The other files, starting with those beside the logged ones, and ending with tests."""
+        """The project's other files, starting with those beside the logged ones, and ending with tests."""
 
         def distance(file: str) -> tuple[bool, int]:
             return "test" in file, -max((_shared(_parts(file), _parts(other)) for other in logged), default=0)
@@ -43,11 +48,24 @@ class Checkout:
             file: _shared(parts[::-1], _parts(os.path.abspath(file))[::-1]) for file in self._by_name.get(parts[-1], ())
         }
         candidates = sorted((file for file in shared if shared[file] >= needed), key=lambda f: (-shared[f], len(f)))
+        if in_library := _INSTALLED.match(frame.file):
+            copies = (os.path.join(library, *re.split(r"[\\/]", in_library[2])) for library in self.libraries)
+            candidates += [os.path.normpath(file) for file in copies if os.path.isfile(file)]
+        elif not candidates and frame.text and frame.file.endswith(".py") and os.path.isfile(frame.file):
+            candidates = [frame.file]  # a script that lies outside the folder
         for file in candidates:
             if line := _line_in(file, frame):
+                self.found.add(file)
                 return replace(frame, file=file, line=line)
         self.changed.update(candidates[:1])
         return None
+
+
+def _distinct(folders: Sequence[str]) -> list[str]:
+    first: dict[str, str] = {}
+    for folder in folders:
+        first.setdefault(os.path.realpath(folder), folder)
+    return list(first.values())
 
 
 def _parts(path: str) -> list[str]:

@@ -56,7 +56,7 @@ DETACHED = Cause(
 )
 
 
-def read(error: LoggedError) -> Reading:
+def read(error: LoggedError, may_be_weight: bool = True) -> Reading:
     message = error.message
     saver = error.forward.node if error.forward else ""
     if message.node is None:
@@ -72,7 +72,7 @@ def read(error: LoggedError) -> Reading:
     wrote = ops.is_in_place_node(message.node)
     role = f"{name} is its last writer" + ("" if wrote else ", or else made it")
     if node in _VIEW_NODES and not wrote:
-        return _of_view(error, subject, node, ops.canonical(saver))
+        return _of_view(error, subject, node, ops.canonical(saver), may_be_weight)
     takes_flag = any("inplace" in op.params for op in makers)
     if saves_result(node) and ops.canonical(saver) in ((node,) if wrote else ("", node)):
         return _of_result(error, name, may_be_writer=takes_flag and not saver)
@@ -112,12 +112,12 @@ def _of_result(error: LoggedError, name: str, may_be_writer: bool) -> Reading:
     return Reading(f"the result of {name}", meaning, causes, "output")
 
 
-def _of_view(error: LoggedError, subject: str, node: str, saver: str) -> Reading:
+def _of_view(error: LoggedError, subject: str, node: str, saver: str, may_be_weight: bool) -> Reading:
     message = error.message
     saved = message.versions[0] if message.versions else 1
     is_matrix = node in ("asstrided", "t") and len(message.shape or (0, 0)) == 2 and saver in _MATRIX_PRODUCTS
     # Initialisation leaves a weight at version 1 or more, and a step adds one, or two with weight decay.
-    if is_matrix and saved and (message.writes <= 2 or node == "t"):
+    if may_be_weight and is_matrix and saved and (message.writes <= 2 or node == "t"):
         meaning = f"{message.node} on a matrix is how a Linear layer's transposed weight appears"
         return Reading("the weight of a Linear layer", meaning, [*_weight_causes(error), _INDEXED])
     meaning = f"{message.node} means a view, which shares its version with its base and all other views of that"

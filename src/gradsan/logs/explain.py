@@ -1,14 +1,13 @@
 """`gradsan explain`: from a stream to a report."""
 
-import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import IO
 
 from gradsan.config import Config
 from gradsan.errors import GradsanError
-from gradsan.findings import Finding, Report
+from gradsan.findings import Finding, Frame, Report
 from gradsan.logs import pasted, verdict
 from gradsan.logs.checkout import Checkout
 from gradsan.logs.errors import LoggedError, errors_in, merged
@@ -16,8 +15,10 @@ from gradsan.logs.lines import cleaned
 from gradsan.logs.scan import Scan
 from gradsan.logs.suspects import Lineup, Reader
 from gradsan.render.text import counted
+from gradsan.source import files
 from gradsan.source.flow import project
-from gradsan.source.owners import Owner, owner
+from gradsan.source.owners import Owner, owner, package
+from gradsan.source.sites import shown
 
 _MOST_FAULTS = 50
 _MOST_UNREAD = 5
@@ -43,13 +44,18 @@ def explain(stream: IO[bytes], name: str, source: str | None, config: Config) ->
         warnings += [f"left out {counted(len(previews), 'cut-off quotation')} of another error"] if previews else []
     if len(errors) > _MOST_FAULTS:
         warnings.append(f"only the first {_MOST_FAULTS} of {len(errors):,} different errors are explained")
-    checkout = Checkout(source) if source else None
-    reader = Reader([source] if source else [])
+    checkout = Checkout(source, (frame for error in errors for frame in _frames(error))) if source else None
+    roots = [source] if source else []
+    reader, deep_reader = Reader(roots), Reader([*roots, *(checkout.libraries if checkout else ())])
     findings = []
     for error in errors[:_MOST_FAULTS]:
-        lineup = _investigate(_mapped(error, checkout), reader, checkout, name if has_code else "", warnings)
+        lineup = Lineup(_mapped(error, checkout), name if has_code else "")
+        if has_code:
+            lineup.consider(reader.tapes(name))
+        if checkout:
+            warnings += _investigate(lineup, checkout, reader, deep_reader)
         findings.append(verdict.finding(lineup, with_source=bool(checkout)))
-    warnings += reader.unread[:_MOST_UNREAD]
+    warnings += [*reader.unread, *deep_reader.unread][:_MOST_UNREAD]
     if checkout:
         warnings += [f"{file} has changed since the log was written" for file in sorted(checkout.changed)]
         warnings += [] if checkout.files else [f"there is no Python file in {source}"]
@@ -68,27 +74,39 @@ def _mapped(error: LoggedError, checkout: Checkout | None) -> LoggedError:
     return replace(error, frames=checkout.mapped(error.frames), forward=forward)
 
 
-def _investigate(
-    error: LoggedError, reader: Reader, checkout: Checkout | None, paste: str, warnings: list[str]
-) -> Lineup:
-    lineup = Lineup(error, paste)
-    if paste:
-        lineup.consider(reader.tapes(paste))
-    if not checkout:
-        return lineup
-    frames = [*(error.forward.frames if error.forward else ())[::-1], *error.frames[::-1]]
-    logged = [file for file in dict.fromkeys(frame.file for frame in frames) if file in checkout.files]
-    for file in logged:
+def _frames(error: LoggedError) -> list[Frame]:
+    return [*error.frames, *(error.forward.frames if error.forward else ())]
+
+
+def _investigate(lineup: Lineup, checkout: Checkout, reader: Reader, deep_reader: Reader) -> list[str]:
+    """Reads source until a suspect convinces, and returns what was left unread."""
+    error = lineup.error
+    logged = [file for file in dict.fromkeys(frame.file for frame in _frames(error)[::-1]) if file in checkout.found]
+    own = [file for file in logged if file in checkout.files or not package(file)]
+    # Of a library's frames only the innermost matter. The others are a trainer's or a launcher's.
+    traces = (error.frames, error.forward.frames if error.forward else ())
+    innermost = [frame.file for frames in traces for frame in shown(frames)[-1:] if package(frame.file)]
+    for file in own:
         lineup.consider(reader.tapes(file))
+
+    def further() -> Iterator[tuple[Reader, str]]:
+        if checkout.libraries:
+            yield from ((deep_reader, file) for file in logged if file in own or file in innermost)
+        used = sorted(lineup.entered.difference(own))
+        yield from ((reader if file in checkout.files else deep_reader, file) for file in used)
+        yield from ((reader, file) for file in checkout.nearest_first(own) if file not in used)
+
+    missing = [file for file in innermost if file not in checkout.found and owner(file) is Owner.LIBRARY]
+    unread = [f"the package `{package(file)}` was not read: no copy of it fits the traceback" for file in missing]
     room = _FURTHER_BYTES
-    for file in checkout.nearest_first(logged):
+    for next_reader, file in further():
         if lineup.convinced:
             break
-        if (room := room - os.path.getsize(file)) < 0:
-            warnings.append(f"only the {_FURTHER_BYTES >> 20} MiB of source nearest to the traceback's files were read")
+        if (room := room - sum(map(len, files.lines(file)))) < 0:
+            unread.append(f"only the {_FURTHER_BYTES >> 20} MiB of source nearest to the traceback's files were read")
             break
-        lineup.consider(reader.tapes(file))
-    return lineup
+        lineup.consider(next_reader.tapes(file))
+    return [] if lineup.convinced else unread
 
 
 def _summary(findings: Sequence[Finding], ignored: int, errors: Sequence[LoggedError]) -> str:
@@ -97,7 +115,7 @@ def _summary(findings: Sequence[Finding], ignored: int, errors: Sequence[LoggedE
 
 
 def _command(errors: Sequence[LoggedError]) -> str:
-    frames = [frame for error in errors for frame in (*error.frames, *(error.forward.frames if error.forward else ()))]
+    frames = [frame for error in errors for frame in _frames(error)]
     own = [frame for frame in frames if owner(frame.file) is Owner.PROJECT and "runpy" not in frame.file]
     if any(_is_cell(frame.file) for frame in own):
         return "run `%load_ext gradsan`, then the same cells"

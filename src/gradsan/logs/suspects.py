@@ -14,6 +14,7 @@ from gradsan.source.sites import shown
 
 CONVINCING = 8.0  # a sure fault whose node is the logged one
 _PLAUSIBLE = 2.0
+_KEEP_SHAPE = ops.CONVERSIONS | {"alias", "detach", "data", "contiguous"}
 _WRITE_NODES = {"setitem": "copyslices", "F.dropout_": "mul", "nn.Dropout_": "mul", "nn.Dropout2d_": "mul"}
 
 
@@ -54,23 +55,38 @@ class Lineup:
         self.error, self._message, self._pasted = error, error.message, pasted
         self._node = None if error.message.node is None else ops.canonical(error.message.node)
         self._saver = shown(error.forward.frames)[-1:] if error.forward else ()
+        self._logged = shown(error.frames)
         self._best: dict[Hashable, Suspect] = {}
         self.aliases: list[Alias] = []  # made of the tensor that the log's saving line saves
         self.refusal: Refusal | None = None
+        self.entered: set[str] = set()  # files whose ops ran in a program that reached the logged backward
+        self._steps_too_late = False
 
     def ranked(self) -> list[Suspect]:
-        return sorted((s for s in self._best.values() if s.score >= _PLAUSIBLE), key=lambda s: -s.score)
+        suspects = [suspect for suspect in self._best.values() if suspect.score >= _PLAUSIBLE]
+        if any(s.conflict and s.conflict.sure_writes and self._is_logged_backward(s.conflict) for s in suspects):
+            # The program itself has a fault, so code that it does not use is beside the point.
+            suspects = [suspect for suspect in suspects if suspect.writes[0].at.file in self.entered]
+        return sorted(suspects, key=lambda suspect: -suspect.score)
 
     @property
     def convinced(self) -> bool:
-        return bool(self.refusal) or any(suspect.score >= CONVINCING for suspect in self._best.values())
+        return bool(self.refusal) or any(suspect.score >= CONVINCING for suspect in self.ranked())
+
+    @property
+    def clears_weights(self) -> bool:
+        """The program was followed, and updates its weights only after backward is done with them."""
+        return self._steps_too_late and all(s.writes[0].tensor.memory.kind != "parameter" for s in self.ranked())
 
     def consider(self, tapes: Iterable[Tape]) -> None:
         for tape in tapes:
             if self._message.refusal and not self._message.at_use:
-                at_line = (r for r in tape.refusals if _passes_through(r.write.at, shown(self.error.frames)[-1:]))
+                at_line = (r for r in tape.refusals if _passes_through(r.write.at, self._logged[-1:]))
                 self.refusal = self.refusal or next((r for r in at_line if r.code is self._message.refusal), None)
                 continue
+            if any(_passes_through(at, self._logged) for at in tape.backwards):
+                self.entered.update(event.at.file for events in (tape.saves, tape.writes) for event in events)
+                self._steps_too_late |= any(write.optimizer and write.after_last_use for write in tape.writes)
             for suspect in self._suspects(tape):
                 known = self._best.setdefault(suspect.writes[0].key, suspect)
                 if suspect.score > known.score:
@@ -95,7 +111,22 @@ class Lineup:
                 yield Suspect(self._score_alone(write), [write])
 
     def _is_logged_backward(self, conflict: Conflict) -> bool:
-        return _passes_through(conflict.use, shown(self.error.frames))
+        return _passes_through(conflict.use, self._logged)
+
+    def is_logged_call(self, place: Place | None) -> bool:
+        """Whether every call on the way is in the traceback, which tells apart the callers of one helper."""
+        calls = [call for call in _chain(place) if not hasattr(call.node, "body")]
+        return bool(calls) and all(_is_at(call, self._logged) for call in calls)
+
+    def _runs_near_the_error(self, write: Write) -> bool:
+        """Whether a function of the traceback leads to it, other than by building an object."""
+        calls = list(_chain(write.at))
+        if any(call.function.endswith("__init__") for call in calls):
+            return False
+        running = {(frame.file, frame.function.rpartition(".")[2]) for frame in self._logged}
+        if write.at.file == self._pasted or not any(os.path.isfile(file) for file, _ in running):
+            return True
+        return bool(write.optimizer) or any((call.file, call.function.rpartition(".")[2]) in running for call in calls)
 
     def _score(self, conflict: Conflict, writes: Sequence[Write]) -> float:
         save, message = conflict.save, self._message
@@ -105,12 +136,14 @@ class Lineup:
         if self._saver:
             score += 5 if _passes_through(save.at, self._saver) else -2
         if conflict.use and self.error.frames:
-            score += 1 if self._is_logged_backward(conflict) else -1
+            score += 1 if self.is_logged_call(conflict.use) else 0.5 if self._is_logged_backward(conflict) else -1
         if message.writes:
             repeated = message.writes > 1 and any(write.repeated or write.optimizer for write in writes)
             score += 1 if len(writes) == message.writes else 0.75 if repeated else -0.5
         if save.tensor.shape and message.shape:
             score += 1 if sorted(save.tensor.shape) == sorted(message.shape) else -2
+        elif message.shape and save.tensor.memory.rank not in (0, len(message.shape)):
+            score -= 3 * all(step.op in _KEEP_SHAPE for step in save.tensor.aliases)
         return score
 
     def _score_alone(self, write: Write) -> float:
@@ -123,7 +156,8 @@ class Lineup:
         elif write.at.file == self._pasted and not write.optimizer:
             return 0.0
         elif tensor.memory.kind == "parameter":
-            score = 2.0 if self._node in ("", "asstrided", "t", None) else -2.0
+            in_time = self._runs_near_the_error(write) and (write.at.file == self._pasted or not write.after_last_use)
+            score = 2.0 if in_time and self._node in ("", "asstrided", "t", None) else -2.0
         else:
             detached = any(step.op == "detach" for step in tensor.aliases)
             score = 1.5 if detached or (not self._node and tensor.history.grad is not Grad.YES) else 0.5
@@ -179,20 +213,21 @@ def _nodes_of_write(write: Write) -> set[str]:
 
 def _passes_through(place: Place | None, frames: Sequence[Frame]) -> bool:
     """Whether the place, or a call that led to it, is one of the log's lines."""
+    return any(_is_at(call, frames) for call in _chain(place) if not hasattr(call.node, "body"))
+
+
+def _chain(place: Place | None) -> Iterator[Place]:
     while place:
-        first, last = place.node.lineno, place.node.end_lineno or 0
-        for frame in frames if not hasattr(place.node, "body") else ():
-            if frame.file == place.file:
-                if first <= frame.line <= last:
-                    return True
-            elif (
-                frame.text
-                and not os.path.isfile(frame.file)
-                and _quotes(frame.text, files.lines(place.file)[first - 1 : last])
-            ):
-                return True
+        yield place
         place = place.caller
-    return False
+
+
+def _is_at(place: Place, frames: Sequence[Frame]) -> bool:
+    first, last = place.node.lineno, place.node.end_lineno or 0
+    quoted = (frame.text for frame in frames if frame.file != place.file and not os.path.isfile(frame.file))
+    return any(frame.file == place.file and first <= frame.line <= last for frame in frames) or any(
+        text and _quotes(text, files.lines(place.file)[first - 1 : last]) for text in quoted
+    )
 
 
 def _quotes(text: str, lines: Sequence[str]) -> bool:

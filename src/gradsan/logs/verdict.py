@@ -1,5 +1,6 @@
 """One logged error, what it implies and its suspects, as a finding."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -50,7 +51,7 @@ def _refused(lineup: Lineup) -> Finding:
 
 def _overwritten(lineup: Lineup, with_source: bool) -> Finding:
     error, suspects = lineup.error, lineup.ranked()
-    message, reading = error.message, decode.read(error)
+    message, reading = error.message, decode.read(error, may_be_weight=not lineup.clears_weights)
     if suspects and suspects[0].score >= CONVINCING:
         suspects = [suspect for suspect in suspects if suspect.score >= suspects[0].score - _CLOSE]
     if suspects and (conflict := suspects[0].conflict):
@@ -77,7 +78,11 @@ def _overwritten(lineup: Lineup, with_source: bool) -> Finding:
     del made.writes[max(_MOST_SUSPECTS, len(suspects[0].writes) if suspects else 0) :]
     made.notes["confidence"] = f"{made.confidence}: {basis}"
     made.saves = _saves(error, reading, made.saves)
-    made.uses = _site(error.frames, "needed by the backward that starts here") or made.uses
+    use = suspects[0].conflict.use if suspects and suspects[0].conflict else None
+    label = "needed by the backward that starts here"
+    predicted = findings.site_at(use, label) if lineup.is_logged_call(use) else []
+    on_disk = [site for site in predicted if os.path.isfile(site.file)]
+    made.uses = on_disk or _site(error.frames, label) or made.uses
     return made
 
 

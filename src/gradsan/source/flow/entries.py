@@ -4,7 +4,10 @@ import ast
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import Literal
 
+from gradsan.source import files
 from gradsan.source.flow import calls, layers, names, project
 from gradsan.source.flow.graph import Grad, History, Node, Tensor
 from gradsan.source.flow.interpreter import Interpreter
@@ -16,6 +19,7 @@ _STARTS = (*_TRAINS, "def forward", "def training_step", "loss", "Sequential", "
 _ACTIONS = (ast.For, ast.While, ast.With, ast.Expr, ast.Assign, ast.AugAssign)
 _CALLED = re.compile(r"(?<![\w.@])(\w+)\(")
 _DIFFERENTIATED = re.compile(r"forward(_train)?|training_step|\w*loss(es)?(_fn|_func)?")  # by whoever calls it
+_FUNCTIONAL = re.compile(r"(^|[\\/])functional[\\/.]")  # named after `torch.nn.functional`
 _NEVER_NEEDS_GRAD = re.compile(r"target|label|gt|true|truth|mask|ids?$|ind(ex|ic)|idx|batch|len|size|shape|pos|^[yt]$")
 _NEEDS_GRAD = re.compile(r"pred|logit|hidden|feat|embed")
 
@@ -26,10 +30,12 @@ class Entry:
     cls: ast.ClassDef | None = None
     function: Definition | None = None  # with neither, the file runs as a script
     trains: bool = False  # it is a program, as against a part of a model
+    # What its caller is taken to differentiate: the result, or only what was computed from the arguments themselves.
+    differentiated: Literal["", "result", "arguments"] = ""
 
     def run(self, run: Interpreter, twice: bool) -> None:
         """With `twice`, it is called again before backward, in the doubt that any caller does so."""
-        module = run.module(self.source)
+        module, given = run.module(self.source), set()
         if self.function is None:
             module.names["__name__"] = Const("__main__")
             run.execute(self.source.tree.body, module)
@@ -43,18 +49,22 @@ class Entry:
                     return
                 made = calls.instantiate(run, callee, Call(at))
                 callee = names.attribute(run, made, self.function.name, at)
-            call = Call(at, kwargs=_arguments(self.function))
+            call = Call(at, kwargs=_arguments(self.function, bool(self.differentiated)))
+            given = {tensor.memory for tensor in call.tensors()}
             if not self.cls and any(parameter.arg == "self" for parameter in self.function.args.args):
                 call.args = [Instance(None, "nn.Module", at)]  # a method that was pasted without its class
             results = [run.call(callee, call)]
             if twice:
                 run.tape.doubts += 1
                 results.append(run.call(callee, call))
-            if run.tape.uses or not (twice or _DIFFERENTIATED.fullmatch(self.function.name)):
+            if run.tape.uses or not (twice or self.differentiated):
                 results = []
         results += [layers.call(run, stack, Call(stack.built_at, [_activation()])) for stack in _never_called(run)]
         if results:
             run.tape.backward((tensor for result in results for tensor in tensors_in(result)), None)
+        if self.differentiated == "arguments" and not twice:
+            run.tape.conflicts = [conflict for conflict in run.tape.conflicts if conflict.save.tensor.memory in given]
+            run.tape.refusals = []
 
 
 def _never_called(run: Interpreter) -> Iterator[Instance]:
@@ -68,7 +78,7 @@ def _activation(known: bool = True) -> Tensor:
     return Tensor(History(Grad.YES, Node()), known)
 
 
-def _arguments(function: Definition) -> dict[str, Value]:
+def _arguments(function: Definition, differentiated: bool) -> dict[str, Value]:
     """Unknown values, but for flags and numbers that have defaults. What looks like an activation requires grad."""
     made: dict[str, Value] = {}
     for parameter, default in project.parameters(function.args):
@@ -80,7 +90,7 @@ def _arguments(function: Definition) -> dict[str, Value]:
         plausible = not _NEVER_NEEDS_GRAD.search(name) and (
             not annotation or re.search(r"(?<!Long|Bool)Tensor", annotation)
         )
-        if plausible and _DIFFERENTIATED.fullmatch(function.name) and (not made or _NEEDS_GRAD.search(name)):
+        if plausible and differentiated and (not made or _NEEDS_GRAD.search(name)):
             made[name] = _activation(is_tensor)
         else:
             made[name] = value = unknown()
@@ -88,9 +98,9 @@ def _arguments(function: Definition) -> dict[str, Value]:
     return made
 
 
-def could_start(text: str) -> bool:
+def could_start(file: str, text: str) -> bool:
     """Whether a file with this text may have an entry."""
-    return any(map(text.__contains__, _STARTS))
+    return any(map(text.__contains__, _STARTS)) or ("Tensor" in text and bool(_FUNCTIONAL.search(file)))
 
 
 def entries(source: Source, roots: Sequence[str], thorough: bool) -> Iterator[Entry]:
@@ -101,20 +111,63 @@ def entries(source: Source, roots: Sequence[str], thorough: bool) -> Iterator[En
         yield Entry(source, trains=True)
     elif any(source.may_write([statement]) for statement in script) and "torch" in source.text():
         yield Entry(source)
+    helpers = cache(partial(_backward_helpers, source, roots))
     for statement in top_level(source.tree.body):
         cls = statement if isinstance(statement, ast.ClassDef) else None
         functions = (node for node in (top_level(cls.body) if cls else [statement]) if isinstance(node, Definition))
-        found = [entry for function in functions if (entry := _entry(source, cls, function, thorough))]
+        found = [entry for function in functions if (entry := _entry(source, cls, function, thorough, helpers))]
         if found and (any(entry.trains for entry in found) or _reaches(_writes, source, statement, roots, 2)):
             yield from found
 
 
-def _entry(source: Source, cls: ast.ClassDef | None, function: Definition, thorough: bool) -> Entry | None:
-    text = source.text(function)
-    trains = "backward(" in text or "autograd.grad(" in text
+def _entry(
+    source: Source, cls: ast.ClassDef | None, function: Definition, thorough: bool, helpers: Callable[[], set[str]]
+) -> Entry | None:
+    if function.name == "__init__":
+        return None
+    text, differentiated = source.text(function), _differentiated(source, cls, function)
+    trains = _calls_backward(text)
+    if not trains and (thorough or ("loss" in text and function.name != "forward")):
+        trains = any(f"{name}(" in text for name in helpers())
     builds = not cls and "Sequential" in text
-    wanted = trains or builds or _DIFFERENTIATED.fullmatch(function.name) or (thorough and _writes(source, function))
-    return Entry(source, cls, function, trains) if wanted and function.name != "__init__" else None
+    wanted = trains or builds or differentiated or (thorough and _writes(source, function))
+    return Entry(source, cls, function, trains, differentiated) if wanted else None
+
+
+def _differentiated(
+    source: Source, cls: ast.ClassDef | None, function: Definition
+) -> Literal["", "result", "arguments"]:
+    name = function.name
+    if _DIFFERENTIATED.fullmatch(name):
+        return "result"
+    if cls:
+        return "result" if name == "__call__" and _is_called_like_a_layer(source, cls) else ""
+    is_public = not name.startswith("_") and not name.endswith("_")
+    return "arguments" if is_public and _FUNCTIONAL.search(source.file) else ""
+
+
+def _is_called_like_a_layer(source: Source, cls: ast.ClassDef) -> bool:
+    """As against a transform of data, or a wrapper around a `forward`."""
+    bases, text = " ".join(map(project.dotted, cls.bases)), source.text(cls)
+    is_module = re.search(r"\bnn\.|\bModule\b", bases) or (bases and re.search(r"self\.\w+ = (torch\.)?nn\.", text))
+    return bool(is_module or cls.name.endswith("Loss")) and "def forward(" not in text
+
+
+def _calls_backward(text: str) -> bool:
+    return "backward(" in text or "autograd.grad(" in text
+
+
+def _backward_helpers(source: Source, roots: Sequence[str]) -> set[str]:
+    """The names of the functions and methods that call backward, in the file and in those that it imports."""
+    near = {source.file, *project.imported_files(source, roots)}
+    homes = (project.load(file) for file in near if _calls_backward("".join(files.lines(file))))
+    return {
+        function.name
+        for home in filter(None, homes)
+        for statement in top_level(home.tree.body)
+        for function in (top_level(statement.body) if isinstance(statement, ast.ClassDef) else [statement])
+        if isinstance(function, Definition) and _calls_backward(home.text(function))
+    } - {"forward", "__init__"}
 
 
 def _is_docstring(statement: ast.stmt) -> bool:

@@ -72,6 +72,8 @@ def _in_torch(*functions: str) -> events.Frames:
 def _saved_at(save: Save) -> events.Frames:
     if save.op.startswith("nn."):
         return frames_of(save.at) + _in_torch(f"{save.op[3:].rstrip('_')}.forward")
+    if not save.op and save.tensor.memory.kind == "parameter" and (model := dotted(save.at.node).strip(".")):
+        return frames_of(save.at) + _in_torch(f"{model}.forward")
     return frames_of(save.at) + (_in_torch("Function.apply") if save.op[:1].isupper() else ())
 
 

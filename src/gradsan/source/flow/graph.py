@@ -45,7 +45,9 @@ class Memory:
     name: str = ""
     writes: "list[Write]" = field(default_factory=list)
     aliases: "list[Alias]" = field(default_factory=list)
+    rank: int = 0  # the number of dimensions that it was made with, if that is known
     has_grad: bool = False
+    awaited: int | None = None  # the saves of it that no backward has freed; none if it was never saved
 
 
 @dataclass(slots=True, eq=False)
@@ -116,6 +118,7 @@ class Write:
     silent: bool = False  # it moves no version
     recorded: bool = False  # it became the tensor's grad_fn
     repeated: bool = False  # in a loop that was not followed to its end
+    after_last_use: bool = False  # backward had freed every save of the tensor
 
     @property
     def key(self) -> Hashable:
@@ -179,6 +182,7 @@ class Tape:
         self.writes: list[Write] = []
         self.conflicts: list[Conflict] = []
         self.refusals: list[Refusal] = []
+        self.backwards: list[Place | None] = []
         self.uses: dict[ast.AST | None, int] = {}  # for each backward, the number of writes before its last run
 
     def parameter(self, grad: Grad = Grad.YES, shape: tuple[int, ...] | None = None) -> Tensor:
@@ -212,6 +216,7 @@ class Tape:
             len(self.saves),
             tensor.history.node,
         )
+        tensor.memory.awaited = (tensor.memory.awaited or 0) + 1
         node.saves.append(save)
         self.saves.append(save)
 
@@ -229,6 +234,7 @@ class Tape:
 
     def write(self, write: Write) -> None:
         write.repeated = self.cut_loops > 0
+        write.after_last_use = write.tensor.memory.awaited == 0
         write.sure &= not self.doubts
         write.tensor.memory.writes.append(write)
         self.writes.append(write)
@@ -255,6 +261,7 @@ class Tape:
         newest: dict[Memory, int] = {}
         for save in (save for node in nodes for save in node.saves):
             newest[save.tensor.memory] = max(save.version, newest.get(save.tensor.memory, 0))
+        self.backwards.append(at)
         self.uses[at.node if at else None] = len(self.writes)
         for node in nodes:
             if node.leaf:
@@ -265,8 +272,9 @@ class Tape:
                     stale = newest[save.tensor.memory] > save.version
                     self.conflicts.append(Conflict(save, writes, at, node in sure, node.entered_by if stale else None))
             node.entered_by = at
-            if not retain:
-                node.saves = []
+            while node.saves and not retain:
+                memory = node.saves.pop().tensor.memory
+                memory.awaited = memory.awaited and memory.awaited - 1
 
 
 def _ancestors(starts: Sequence[Node], *, sure_only: bool) -> Iterator[Node]:

@@ -94,7 +94,8 @@ def call(run: Interpreter, module: Instance, call: Call) -> Value:
         _broadcast_buffers(run, module, call.at)
     if module.hooked:
         call = Call(call.at, [_hook(run, arg, module.hooked) for arg in call.args], call.kwargs, call.open_ended)
-    own = module.cls and names.own_attribute(run, module, "forward" if module.kind else "__call__", call.at)
+    own = names.own_attribute(run, module, "forward", call.at) if module.cls and module.kind else None
+    own = own or (module.cls and names.own_attribute(run, module, "__call__", call.at))
     result = run.call(own, call) if own else _forward(run, module, call)
     return _hook(run, result, module.hooked) if module.hooked else result
 
@@ -186,13 +187,12 @@ def _contents(module: Value, seen: set[Value]) -> Iterator[Instance | Tensor]:
 
 
 def _state(run: Interpreter, module: Instance | Tensor, *kinds: str) -> list[Tensor]:
-    if isinstance(module, Tensor):
-        weights = weights_of(run, module)
-        if weights.history.grad is Grad.MAYBE:
-            weights.history.grad = Grad.YES  # it has turned out to be a model
-        return [weights]
     tensors = [value for value in _contents(module, set()) if isinstance(value, Tensor)]
-    unread = [weights_of(run, value) for value in tensors if not value.known and not value.dtype]
+    unread = [weights_of(run, value) for value in tensors if value is module or not (value.known or value.dtype)]
+    if not any(tensor.memory.kind == "parameter" for tensor in tensors):
+        for weights in unread:  # it has turned out to be a model, and these are all the weights that it can have
+            if weights.history.grad is Grad.MAYBE:
+                weights.history.grad = Grad.YES
     return [tensor for tensor in (*tensors, *unread) if tensor.memory.kind in kinds]
 
 

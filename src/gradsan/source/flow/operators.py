@@ -87,7 +87,8 @@ def binary(run: Interpreter, op: ast.operator, left: Value, right: Value, at: Pl
         )
         if compute and (numbers or (name == "add" and isinstance(left.value, str) and len(left.value) < _LONGEST_LIST)):
             with suppress(ArithmeticError, TypeError):
-                return Const(compute(left.value, right.value), left.loose or right.loose)
+                counts = in_place and numbers and run.tape.cut_loops > 0  # and gets further than it is followed
+                return Const(compute(left.value, right.value), left.loose or right.loose or counts)
     return about(left, (name, key_of(right)))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
+from pathlib import Path
 from typing import TypeAlias
 
 from gradsan.source import files
@@ -16,8 +17,11 @@ from gradsan.source import files
 Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 
 # A project's own `utils/torch.py` or `copy.py` is not what `import torch` means.
-_NEVER_LOCAL = frozenset({"torch", "numpy", "math", "copy", "functools", "itertools", "collections", "typing", "os"})
-_NOT_THE_PROJECT = frozenset({"site-packages", "dist-packages", "node_modules", "__pycache__"})
+_NEVER_LOCAL = frozenset(
+    {"torch", "numpy", "math", "copy", "functools", "itertools", "collections", "typing", "os", "tqdm"}
+)
+_INSTALLED = ("site-packages", "dist-packages")
+_NOT_THE_PROJECT = frozenset({*_INSTALLED, "node_modules", "__pycache__"})
 # Each starts with a literal, which is what makes a search through a whole file quick.
 _WRITES = [
     re.compile(pattern)
@@ -101,11 +105,30 @@ def python_files(paths: Iterable[str]) -> list[str]:
     found = []
     for path in paths:
         found += [] if os.path.isdir(path) else [path]
-        for folder, folders, names in os.walk(path):
-            inner = (name for name in folders if not name.startswith(".") and name not in _NOT_THE_PROJECT)
-            folders[:] = sorted(name for name in inner if not os.path.exists(os.path.join(folder, name, "pyvenv.cfg")))
+        for folder, _, names in _walk(path):
             found += [os.path.join(folder, name) for name in sorted(names) if name.endswith(".py")]
     return list({os.path.realpath(file): os.path.normpath(file) for file in found}.values())
+
+
+def installed_folders(path: str, *, environments: bool) -> list[str]:
+    """The folders of installed packages that `python_files` leaves out; if asked, those in environments too."""
+    found = []
+    for folder, skipped, _ in _walk(path):
+        for name in skipped:
+            inner = Path(folder, name)
+            found += [inner] if name in _INSTALLED else []
+            for pattern in ("lib/python*/site-packages", "Lib/site-packages") if environments else ():
+                found += sorted(inner.glob(pattern))
+    return list(map(str, found))
+
+
+def _walk(path: str) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Each folder of the project, with the folders in it that are not the project's, and its files."""
+    for folder, folders, names in os.walk(path):
+        inner = (name for name in folders if not name.startswith(".") and name not in _NOT_THE_PROJECT)
+        own = sorted(name for name in inner if not os.path.exists(os.path.join(folder, name, "pyvenv.cfg")))
+        yield folder, sorted(set(folders).difference(own)), names
+        folders[:] = own
 
 
 def dotted(node: ast.AST) -> str:
@@ -139,6 +162,18 @@ def imported(importer: str, module: str, level: int, roots: Sequence[str]) -> So
     """The project's module that an import in the file `importer` names."""
     file = _locate(os.path.dirname(importer), module, level, tuple(roots))
     return load(file) if file and file != importer else None
+
+
+def imported_files(source: Source, roots: Sequence[str]) -> set[str]:
+    """The project's files that the imports at the top level name."""
+    modules: set[tuple[str, int]] = set()
+    for statement in top_level(source.tree.body):
+        if isinstance(statement, ast.Import):
+            modules |= {(alias.name, 0) for alias in statement.names}
+        elif isinstance(statement, ast.ImportFrom):
+            inner = ("", *(alias.name for alias in statement.names))
+            modules |= {(f"{statement.module or ''}.{name}".strip("."), statement.level) for name in inner}
+    return {file for module in modules if (file := _locate(os.path.dirname(source.file), *module, tuple(roots)))}
 
 
 @lru_cache(maxsize=4096)

@@ -164,7 +164,12 @@ def _run_op(run: Interpreter, name: str, call: Call) -> Value | None:
 
 
 def _make(run: Interpreter, name: str, call: Call) -> Tensor:
+    data = call.get(0, "")
+    if name.endswith("Tensor") and isinstance(data, Tensor) and data.known:  # the legacy constructors do not copy
+        return run.tensors.alias(data, "alias", call.at, sure=False)
     made = run.tensors.fresh(call)
+    if name.removeprefix("new_") in ("zeros", "ones", "empty", "rand", "randn") and not call.open_ended:
+        made.memory.rank = len(call.args) if len(call.args) > 1 else 0  # one argument may be a whole shape
     if _INTEGER_FACTORY.match(name) and "dtype" not in call.kwargs:
         made.dtype = "int"
     if isinstance(out := call.kwargs.get("out"), Tensor):

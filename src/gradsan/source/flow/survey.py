@@ -107,7 +107,7 @@ def _survey_file(file: str, roots: Sequence[str], made: Survey) -> str:
             return f"it is larger than {_LARGEST_FILE >> 20} MiB"
         with tokenize.open(file) as stream:
             text = stream.read()
-        source = project.load(file) if entries.could_start(text) else None
+        source = project.load(file) if entries.could_start(file, text) else None
         if source is None:
             with warnings.catch_warnings(action="ignore"):
                 symtable.symtable(text, file, "exec")  # the quickest way to learn whether it parses

@@ -29,6 +29,7 @@ _KEEP_DENSE = frozenset({"view", "view_as", "unsqueeze", "squeeze", "unflatten",
 _ALLOW_OVERLAP = re.compile(r"fill|zero|index|item|squeeze|transpose|^t_|tri[lu]")
 _MAY_BE_IDENTITY = re.compile(r"drop|identity", re.IGNORECASE)
 _MAY_CUT_GRAPH = re.compile(r"detach|repackage|numpy|tree_map|apply_to", re.IGNORECASE)
+_MAY_BE_DISCRETE = re.compile(r"(mask|ind(ex|ices)|idx|ids|labels?|targets?|knn|nms|match(er)?|assign(er)?)$")
 CUTS = ("detach", "data")
 
 
@@ -175,6 +176,8 @@ class Tensors:
             return self.alias(inputs[0], name.rpartition(".")[2], call.at, sure=False)
         result = Tensor(self.tape.record("", [*inputs, weight] if weight else inputs))
         if node := result.history.node:
+            if _MAY_BE_DISCRETE.search(name):
+                result.history.grad = Grad.MAYBE
             node.sure = not any(parent.entered_by for parent in node.parents)  # it may be there to cut the old graph
             for tensor in inputs:
                 self.tape.save(node, tensor, call.at, "input", sure=False)
@@ -194,7 +197,8 @@ class Tensors:
                 whole.parts[key] = self.alias(whole, "item", at, sure=False)
             else:
                 node = Node(parents=[whole.history.node]) if whole.history.node else None
-                whole.parts[key] = Tensor(History(whole.history.grad, node))
+                # Beside activations, a state or a result holds masks, counters and indices.
+                whole.parts[key] = Tensor(History(min(whole.history.grad, Grad.MAYBE), node))
         part: Value = whole.parts[key]
         return part
 
@@ -203,7 +207,10 @@ class Tensors:
         if isinstance(constant(key), str):
             return self.part(source, key_of(key))
         if not source.known:
-            return self.part(source, key_of(key), at)
+            item = self.part(source, key_of(key), at)
+            if isinstance(item, Tensor) and item.aliases and not item.known and _is_later_item(at):
+                item.history.grad = min(item.history.grad, Grad.MAYBE)
+            return item
         indices = list(tensors_in(key))
         if _selects_by_list(key, at) or any(index.known for index in indices):
             result = Tensor(self.tape.record("index", [source]), True, source.dtype)
@@ -262,6 +269,12 @@ def _repeats(step: Alias) -> bool:
     """`expand_as`, and an `expand` that starts with a size of 1, often change nothing."""
     sizes = step.at.node.args if isinstance(step.at.node, ast.Call) else []
     return step.op == "expand" and bool(sizes) and getattr(sizes[0], "value", None) != 1
+
+
+def _is_later_item(at: Place) -> bool:
+    """As in `inputs[1]`, which may be the mask or the lengths in a tuple."""
+    index = getattr(at.node, "slice", None)
+    return isinstance(index, ast.Constant) and bool(index.value)
 
 
 def _selects_by_list(key: Value, at: Place) -> bool:
