@@ -113,6 +113,16 @@ optimizer = torch.optim.SGD(net.parameters(), lr=1)
 loss = net(x).sum()
 optimizer.step(lambda: net(w).sum().backward())  # write
 loss.backward()""",
+    "step-before-backward/an optimizer of the program's own": """
+class Descent(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= 1  # write
+optimizer = Descent(net.parameters(), {})
+loss = net(x).sum()
+optimizer.step()
+loss.backward()""",
     "parameter-update/in a hook during an earlier backward": """
 def descend(parameter):
     parameter.detach().sub_(parameter.grad)  # write

@@ -97,6 +97,12 @@ def gradient_penalty(device):
 
 
 @program
+def recurrent_layers(device):
+    layers = [kind(4, 4).to(device) for kind in (nn.GRU, nn.LSTM, nn.RNN, nn.GRUCell, nn.LSTMCell)]
+    return [train(layer, lambda x, layer=layer: layer(x)[0]) for layer in layers]
+
+
+@program
 def forward_mode(device):
     model = network(device).eval()
     with torch.autograd.forward_ad.dual_level():

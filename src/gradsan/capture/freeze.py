@@ -24,7 +24,9 @@ def freeze(tensor: T) -> T:
         base = ref(tensor if tensor._base is None else tensor._base)
         for part in memory.parts(tensor):
             installation.WRITES.acquire()
-            ledgers.ledger_of(part.untyped_storage()).frozen.append(Frozen(memory.Window.of(part), base, stack))
+            ledger = ledgers.ledger_of(part.untyped_storage())
+            ledger.frozen.append(Frozen(memory.Window.of(part), base, stack))
+            ledgers.frozen_ledgers.add(ledger)
     return tensor
 
 

@@ -1,7 +1,6 @@
 """A Python kernel for each operator that writes. All other operators fall through the key at no cost."""
 
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -12,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsan.capture import backward, memory, refusals, saves, unhooked, writes
+from gradsan.capture import backward, ledgers, memory, numbers, refusals, saves, unhooked, writes
 from gradsan.capture.internals import KEY, KEY_NAME, C, watch_writes
-from gradsan.capture.ledgers import ATTRIBUTE, Save, may_be_unfiled
+from gradsan.capture.ledgers import ATTRIBUTE, Save, may_be_unfiled, unfiled
 from gradsan.capture.memory import PLAIN
+from gradsan.capture.numbers import NUMBERS
 from gradsan.capture.operators import Operator, decomposes, handle_of, operator_of
 from gradsan.capture.patching import Patches, hide_own_frames
 from gradsan.diagnose.events import Channel
 
 _BELOW = C._dispatch_keyset_full_after(KEY)
 _IN_PLACE_KEY = C.DispatchKey.ADInplaceOrView
-_NUMBERS = frozenset({int, float, bool, complex, torch.SymInt, torch.SymFloat, torch.SymBool})
 _ELEMENTARY = ("copy_", "fill_", "zero_", "resize_", "as_strided_")  # what ops call most
 _excluded = C._dispatch_tls_is_dispatch_key_excluded
 
@@ -33,7 +32,7 @@ _modules_seen = 0
 
 
 def install(patches: Patches) -> None:
-    _number_passer()
+    _fallthrough()
     register_new_operators()
     patches.on_undo(_unregister_all)
 
@@ -61,7 +60,8 @@ def register(qualified: str, *, redefined: bool = False) -> None:
     if redefined or not builtin or qualified not in _kernels:
         handle = handle_of(qualified)
         operator = handle and operator_of(handle.schema())
-        _kernels[qualified] = _kernel(operator, handle) if operator and not decomposes(qualified) else None
+        seen_anyway = operator and operator.written and decomposes(qualified)
+        _kernels[qualified] = _kernel(operator, qualified, handle) if operator and not seen_anyway else None
     if kernel := _kernels[qualified]:
         group = namespace if builtin else qualified
         if group not in _libraries:
@@ -75,36 +75,34 @@ def _unregister_all() -> None:
     _registered.clear()
 
 
-def _kernel(operator: Operator, handle: Any) -> Callable[..., Any]:
-    redispatch = handle.redispatch_boxed
-    tensors = operator.tensors
+def _kernel(operator: Operator, qualified: str, handle: Any) -> Callable[..., Any]:
+    redispatch, tensors = handle.redispatch_boxed, operator.tensors
+    with_numbers = numbers.redispatcher(qualified, redispatch)
     calls_others = operator.name not in _ELEMENTARY
     positional = operator.channel is not Channel.OUT_ARGUMENT
     written = tuple(position for position, _ in operator.written)
     saved_inside = tensors if operator.channel is Channel.OP else ()
-
-    def with_numbers(*args: Any, **kwargs: Any) -> Any:
-        return _accepting_numbers(partial(redispatch, *args, **kwargs))
+    is_batch_norm = operator.channel is Channel.BATCH_NORM
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = redispatch
         for position in tensors:
-            if position < len(args) and type(args[position]) in _NUMBERS:
+            if position < len(args) and type(args[position]) in NUMBERS:
                 call = with_numbers
         inside_op = _excluded(_IN_PLACE_KEY)  # another op is filling its own result
-        if pauses := calls_others or not inside_op:
+        if pauses := calls_others or not inside_op or call is with_numbers:
             watch_writes(False)  # what this op calls is part of the same write
         try:
+            if is_batch_norm and (statistics := operator.targets(args, kwargs)):
+                call = partial(_train_batch_norm, call)
+                inside_op = inside_op or all(map(_saved_only_in_training, statistics))
             if inside_op or (positional and _is_harmless(args, written, saved_inside)):
                 return call(keys & _BELOW, *args, **kwargs)
             return _watched(operator, call, keys & _BELOW, args, kwargs)
         except BaseException as error:
-            if isinstance(error, RuntimeError) and (targets := operator.targets(args, kwargs)):
-                frame = _caller_of(_getframe())
+            if isinstance(error, RuntimeError):
                 with suppress(Exception):  # a failure to explain the error must not replace it
-                    refusals.report(
-                        error, targets[0], partial(writes.describe, targets[0], None, operator, frame), frame
-                    )
+                    _explain(error, operator, operator.targets(args, kwargs), _caller_of(_getframe()))
             hide_own_frames(error)
             raise
         finally:
@@ -112,6 +110,24 @@ def _kernel(operator: Operator, handle: Any) -> Callable[..., Any]:
                 watch_writes(True)
 
     return kernel
+
+
+def _train_batch_norm(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Its frame marks the saves of a train-mode pass, which never reads the running statistics that it saves."""
+    return call(*args, **kwargs)
+
+
+def _saved_only_in_training(statistics: Tensor) -> bool:
+    marker = _train_batch_norm.__code__
+    return all(
+        not ledger.frozen and all(save.stack[0] is marker for save in ledger.saves())
+        for _, ledger in ledgers.at_stake(statistics)
+    )
+
+
+def _explain(error: RuntimeError, operator: Operator, targets: list[Tensor], frame: FrameType) -> None:
+    if targets:
+        refusals.report(error, targets[0], partial(writes.describe, targets[0], None, operator, frame), frame)
 
 
 def _caller_of(kernel: FrameType) -> FrameType:
@@ -127,10 +143,14 @@ def _is_harmless(args: tuple[Any, ...], written: tuple[int, ...], read: tuple[in
             if type(target := args[position]) not in PLAIN:
                 return False
             storage = target.untyped_storage()
-            if hasattr(storage, ATTRIBUTE) or may_be_unfiled(storage):
+            if (ledger := getattr(storage, ATTRIBUTE, None)) and ledger.matters():
                 return False
-            for other in read:
-                if args[other] is target:  # any other alias would have raised the storage's use count
+            aliased = may_be_unfiled(storage)
+            if aliased and unfiled:
+                return False
+            for at in read:
+                other = args[at]
+                if (other is target or aliased) and (target.requires_grad or getattr(other, "requires_grad", False)):
                     return False
     except (RuntimeError, IndexError):
         return False
@@ -180,44 +200,9 @@ def _saves_inside(
     return observe
 
 
-class _Job(threading.local):
-    call: Callable[[], Any]
-    result: Any
-
-
-_job = _Job()
-
-
-def _accepting_numbers(call: Callable[[], Any]) -> Any:
-    """In `x *= 2` the dispatcher wraps 2 as a tensor, and a Python kernel receives it as a number again.
-
-    PyTorch wraps it once more only while a `prims::` operator is being called from Python, so call from inside one.
-    """
-    _job.call = call
-    try:
-        if C._is_torch_function_mode_enabled():
-            with C.DisableTorchFunction():
-                _number_passer()(KEY)
-        else:
-            _number_passer()(KEY)
-        return _job.result
-    finally:
-        vars(_job).clear()
-
-
 @cache
-def _number_passer() -> Any:
-    """Registers what stays for the life of the process: other threads may still have the key on after a watch."""
-
-    def run_job() -> None:
-        _job.result = _job.call()
-
-    fallthrough, prims = C._dispatch_library("IMPL", "_", KEY_NAME), C._dispatch_library("FRAGMENT", "prims", "")
-    fallthrough.fallback_fallthrough()
-    prims.define("gradsan_pass_numbers() -> ()")
-    prims.impl("gradsan_pass_numbers", KEY, run_job, False)
-    _permanent.extend([fallthrough, prims])
-    return C._get_operation_overload("prims::gradsan_pass_numbers", "")[1]
-
-
-_permanent: list[Any] = []
+def _fallthrough() -> Any:
+    """Stays for the life of the process: other threads may still have the key on after a watch."""
+    library = C._dispatch_library("IMPL", "_", KEY_NAME)
+    library.fallback_fallthrough()
+    return library

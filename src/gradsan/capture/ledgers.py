@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
-from weakref import ref
+from weakref import WeakSet, ref
 
 from torch import Tensor, UntypedStorage
 
@@ -172,6 +172,8 @@ ATTRIBUTE = "_gradsan_ledger"
 # Saves wait here until one of their storages is written. Most are gone by then, and never cost a ledger.
 unfiled: list[ref[Save]] = []
 unfiled_storages: set[int] = set()  # by address; one that has gone only causes a needless filing
+_filed: WeakSet[Save] = WeakSet()
+frozen_ledgers: WeakSet[Ledger] = WeakSet()
 _use_count = C._storage_Use_Count
 _UNSHARED = 2  # one tensor, and the storage's Python object
 lock = threading.RLock()
@@ -209,7 +211,13 @@ def file_saves() -> None:
             if (save := known()) is not None:
                 for storage in memory.storages(save.tensor):
                     ledger_of(storage).add(known)
+                _filed.add(save)
         del unfiled[:count]
+
+
+def anything_at_stake() -> bool:
+    file_saves()
+    return bool(_filed or frozen_ledgers)
 
 
 def may_be_unfiled(storage: UntypedStorage) -> bool:

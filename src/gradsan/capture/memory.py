@@ -1,5 +1,6 @@
 """Where a tensor's values live."""
 
+from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, UntypedStorage
 from gradsan.capture.internals import C
 
 PLAIN = (Tensor, torch.nn.Parameter)
+_is_transformed = C._functorch.is_functorch_wrapped_tensor
 
 
 def storages(tensor: Tensor) -> list[UntypedStorage]:
@@ -22,7 +24,9 @@ def storages(tensor: Tensor) -> list[UntypedStorage]:
 
 def parts(tensor: Tensor) -> list[Tensor]:
     """The tensors with a storage that hold this one's values: itself, or what it wraps."""
-    if C._functorch.is_functorch_wrapped_tensor(tensor):
+    if is_dense(tensor):
+        return [tensor]
+    if _is_transformed(tensor):
         return parts(C._functorch.get_unwrapped(tensor))
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
@@ -36,7 +40,11 @@ def parts(tensor: Tensor) -> list[Tensor]:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor is an ordinary window on its storage."""
-    wrapped = C._dispatch_keys(tensor).has(C.DispatchKey.Python) or not C._has_storage(tensor)
+    wrapped = (
+        _is_transformed(tensor)
+        or not C._has_storage(tensor)
+        or (type(tensor) not in PLAIN and _dispatches_in_python(tensor))
+    )
     return tensor.layout is torch.strided and not (wrapped or tensor.is_nested or tensor.is_quantized)
 
 
@@ -45,10 +53,20 @@ def is_readable(tensor: Tensor) -> bool:
     pieces = parts(tensor)
     return bool(pieces) and all(
         not piece.is_meta
-        and not C._dispatch_keys(piece).has(C.DispatchKey.Python)
-        and Window.of(piece).extent[1] <= piece.untyped_storage().nbytes()
+        and (type(piece) in PLAIN or not _dispatches_in_python(piece))
+        and _end_of(piece) <= piece.untyped_storage().nbytes()
         for piece in pieces
     )
+
+
+def _dispatches_in_python(tensor: Tensor) -> bool:
+    return bool(C._dispatch_keys(tensor).has(C.DispatchKey.Python))
+
+
+def _end_of(tensor: Tensor) -> int:
+    if tensor.is_contiguous() and (size := tensor.nbytes):
+        return int(tensor.storage_offset()) * tensor.itemsize + size
+    return Window.of(tensor).extent[1]
 
 
 class Window(NamedTuple):
@@ -70,9 +88,7 @@ class Window(NamedTuple):
     @property
     def span(self) -> int:
         """Elements from the first to the last."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else 1 + sum(map(mul, self.shape, self.strides)) - sum(self.strides)
 
     @property
     def extent(self) -> tuple[int, int]:

@@ -22,6 +22,11 @@ _BATCH_NORMS = {
     "aten::batch_norm_gather_stats",
     "aten::batch_norm_gather_stats_with_counts",
 }
+# These write only their own temporaries, but so often that one kernel which switches watching off is cheaper.
+_SELF_CONTAINED = {
+    *(f"aten::{layer}{form}" for layer in ("gru", "lstm", "rnn_tanh", "rnn_relu") for form in ("", "_cell")),
+    *("aten::dropout", "aten::mean", "aten::scaled_dot_product_attention"),
+}
 # Collectives declare no write either. Those named with a trailing underscore write their first argument.
 _COLLECTIVES = "c10d::"
 _BARRIER = "c10d::monitored_barrier_"
@@ -58,11 +63,12 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def operator_of(schema: Any) -> Operator | None:
-    """None for an operator that writes nothing."""
+    """None for an operator that needs no kernel."""
     qualified: str = schema.name
     hidden = qualified in _BATCH_NORMS or qualified.startswith(_COLLECTIVES)
+    self_contained = qualified in _SELF_CONTAINED and not schema.is_mutable
     name = qualified.partition("::")[2]
-    if not (schema.is_mutable or hidden) or name in _HARMLESS:
+    if not (schema.is_mutable or hidden or self_contained) or name in _HARMLESS:
         return None
     arguments = schema.arguments
     names = [argument.name for argument in arguments]
@@ -80,7 +86,7 @@ def operator_of(schema: Any) -> Operator | None:
         channel = Channel.RESHAPE
     elif any(arguments[at].kwarg_only for at in written) and qualified.startswith("aten::"):
         channel = Channel.OUT_ARGUMENT
-    if not written:
+    if not (written or self_contained):
         return None
     read = (at for at, argument in enumerate(arguments) if not argument.kwarg_only and at not in written)
     tensors = tuple(at for at in read if str(arguments[at].type) in ("Tensor", "Optional[Tensor]"))

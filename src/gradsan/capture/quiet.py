@@ -1,6 +1,6 @@
 """Running gradsan's own tensor ops out of everyone's sight."""
 
-from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -8,25 +8,38 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gradsan.capture.internals import KEY, C
 
 _HIDDEN_FROM = C.DispatchKeySet(KEY) | C.DispatchKeySet(C._parse_dispatch_key("Tracer"))
+_hide_from_keys = partial(C._ExcludeDispatchKeyGuard, _HIDDEN_FROM)
+_leave_inference_mode = partial(C._InferenceMode, False)
 
 
-def quiet() -> AbstractContextManager[object]:
+class quiet:
     """Inside, ops reach no autograd graph, mode, transform, tracer or watcher."""
-    guards = ExitStack()
-    if torch.is_inference_mode_enabled():
-        guards.enter_context(C._InferenceMode(False))  # backward can't take a copy that was made in inference mode
-    if C._len_torch_dispatch_stack():
-        guards.enter_context(_disable_current_modes())
-    if C._are_functorch_transforms_active():
-        guards.enter_context(C._DisableFuncTorch())
-    if tracing := C._get_tracing_state():
-        guards.callback(C._set_tracing_state, tracing)
-        C._set_tracing_state(None)
-    guards.enter_context(C.DisableTorchFunction())
-    guards.enter_context(C._ExcludeDispatchKeyGuard(_HIDDEN_FROM))
-    guards.callback(C._set_grad_enabled, torch.is_grad_enabled())
-    C._set_grad_enabled(False)
-    return guards
+
+    __slots__ = ("_guards", "_had_grad", "_tracing")
+
+    def __enter__(self) -> None:
+        kinds = [C.DisableTorchFunction, _hide_from_keys]
+        if torch.is_inference_mode_enabled():
+            kinds.insert(0, _leave_inference_mode)  # backward can't take a copy that was made in it
+        if C._len_torch_dispatch_stack():
+            kinds.append(_disable_current_modes)
+        if C._are_functorch_transforms_active():
+            kinds.append(C._DisableFuncTorch)
+        self._guards = []
+        for kind in kinds:  # one at a time: some act when they are made, and each restores what it found
+            self._guards.append(guard := kind())
+            guard.__enter__()
+        self._tracing, self._had_grad = C._get_tracing_state(), torch.is_grad_enabled()
+        if self._tracing:
+            C._set_tracing_state(None)
+        C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        C._set_grad_enabled(self._had_grad)
+        if self._tracing:
+            C._set_tracing_state(self._tracing)
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
 
 
 def alias_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -110,7 +110,7 @@ def _alike(old: Tensor, new: Tensor) -> bool:
 
 def _copy(tensor: Tensor) -> Tensor:
     """Keeps the strides where that is cheap: kernels round by layout, and compiled graphs assert it."""
-    if not memory.is_dense(tensor):
+    if not memory.is_dense(tensor) or tensor.is_contiguous():
         return tensor.clone()
     compact = memory.unexpanded(tensor)
     if compact.is_contiguous() or memory.Window.of(compact).span > 4 * compact.numel():

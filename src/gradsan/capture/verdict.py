@@ -10,7 +10,7 @@ from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save
 from gradsan.capture.quiet import quiet
 from gradsan.capture.snapshots import stand_in
-from gradsan.diagnose.events import Channel, Holder, saved_as
+from gradsan.diagnose.events import Holder, saved_as
 from gradsan.errors import InplaceError
 
 
@@ -20,7 +20,7 @@ def value_for_backward(save: Save) -> Tensor:
     live = save.unpack()
     with C.DisableTorchFunction():
         tripped = save.holder is Holder.NODE and live._version != save.version
-    if not tripped and (save.snapshot is None or save.retired or _is_unread_statistic(save)):
+    if not tripped and (save.snapshot is None or save.retired):
         return live
     with ExitStack() as later, quiet():  # a mode can be entered only once `quiet` has put the others back
         return _judge(save, _as_pytorch_sees(save, live), tripped, later)
@@ -83,15 +83,6 @@ def _as_pytorch_sees(save: Save, live: Tensor) -> Tensor:
     if save.rebound is None or saved_as(probe.field_of(save)) == "output":
         return live
     return save.rebound
-
-
-def _is_unread_statistic(save: Save) -> bool:
-    """Train-mode batch norm saves running statistics that it never reads. Knowing so spares a wait for the device."""
-    writes = save.writes()
-    if save.causes or not writes or any(write.channel is not Channel.BATCH_NORM for write, _ in writes):
-        return False
-    node = C._current_autograd_node()
-    return bool(getattr(node, "_saved_training", False)) and "BatchNorm" in node.name()
 
 
 def _can_go_on_wrongly(save: Save, live: Tensor) -> bool:

@@ -80,6 +80,8 @@ def _raised(fault: Fault, write: WriteEvent, sharing: Sharing) -> Code:
 
 def is_step(write: WriteEvent) -> bool:
     """Under Lightning the whole training step runs inside `optimizer.step`, as its closure."""
+    if write.channel is Channel.STEP:
+        return True
     steps = [at for at, frame in enumerate(write.frames) if frame.function.startswith("Optimizer.profile_hook_step")]
     below = write.frames[steps[-1] + 1 :] if steps else ()
     return bool(below) and not any(map(_calls_closure, below))

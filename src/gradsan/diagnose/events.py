@@ -15,6 +15,7 @@ class Channel(Enum):
     OP = auto()
     OUT_ARGUMENT = auto()
     RESHAPE = auto()  # an op that changes the shape or the strides, and no value
+    STEP = auto()  # the whole step of one of PyTorch's optimizers
     COLLECTIVE = auto()
     BATCH_NORM = auto()
     DECLARED = auto()  # compiled code or a custom kernel, which tell autograd by `increment_version`

@@ -8,11 +8,11 @@ from typing import Any, cast
 from weakref import ref
 
 from torch import Tensor, UntypedStorage
-from torch.utils._pytree import tree_leaves
 
 from gradsan.capture import ledgers, memory, saves, session, stacks, unhooked
 from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save
+from gradsan.capture.operators import tensors_in
 from gradsan.capture.patching import Patches, transparent
 from gradsan.diagnose.events import Holder
 
@@ -56,7 +56,7 @@ class HookedSave(Save):
     def hand_over(self, tensor: Tensor, pack: Callable[[Tensor], Any], unpack: Any, siblings: list[bool]) -> None:
         self.holder, self.suspect, self.unpack_hook, self.siblings = Holder.HOOKS, True, unpack, siblings
         self.packed = pack(tensor)
-        kept = [leaf for leaf in tree_leaves(self.packed) if isinstance(leaf, Tensor)]
+        kept = list(tensors_in(self.packed))
         with C.DisableTorchFunction():
             storage = tensor.untyped_storage() if memory.is_dense(tensor) else None
             if storage is not None and (not kept or any(own is storage for t in kept for own in memory.storages(t))):
