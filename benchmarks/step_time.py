@@ -8,13 +8,15 @@ The modes take turns on one model, so that a change in the machine's load hits t
 import argparse
 import contextlib
 import itertools
+import multiprocessing
 import statistics
 import time
 import warnings
 
+import psutil
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
-from workloads import COMPUTE_BOUND, GPU_BOUND, OP_BOUND, WORKLOADS
+from workloads import COMPUTE_BOUND, GPU_BOUND, OP_BOUND, WORKLOADS, numpy_batches
 
 import gradsan
 
@@ -73,6 +75,18 @@ def measure(step, device, seconds):
     return statistics.median(each["plain"] for each in rounds), ratios, peaks
 
 
+def resident_memory(watched):
+    """MiB of the whole process after 1,000 and after 10,000 steps. Runs in a process of its own."""
+    torch.set_num_threads(1)
+    with gradsan.watch() if watched else contextlib.nullcontext():
+        step, sizes = numpy_batches("cpu", depth=1), []
+        for steps in (1_000, 9_000):
+            for _ in range(steps):
+                step()
+            sizes.append(psutil.Process().memory_info().rss / 2**20)
+    return sizes
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
@@ -97,6 +111,11 @@ def main():
         print(f"| {' | '.join(cells)} |", flush=True)
         savings.append((ratios["anomaly"] - 1) / max(ratios["gradsan"] - 1, 0.01))  # below 1% is noise
     print(f"\nanomaly mode adds {statistics.geometric_mean(savings):.1f} times what gradsan adds (geometric mean)")
+    if options.device == "cpu" and not options.workloads:
+        for watched in (False, True):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                early, late = pool.apply(resident_memory, (watched,))
+            print(f"{'gradsan' if watched else 'plain'}: {early:.1f} MiB resident at step 1,000, {late:.1f} at 10,000")
 
 
 if __name__ == "__main__":
