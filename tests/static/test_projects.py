@@ -174,3 +174,10 @@ def test_the_logged_shape_decides_between_two_faults(project, reading):
     error = VIEW_ERROR.splitlines()[-1].replace(", which is output 0 of AsStrided,", "")
     assert lines(reading.explain(error, ".").findings[0].writes) == [("main.py", 6)]
     assert lines(reading.explain(error.replace("[2, 8]", "[2, 2, 2]"), ".").findings[0].writes) == [("main.py", 5)]
+
+
+def test_a_helper_that_a_package_exports(project, reading):
+    project.write("helpers/updates.py", HELPERS)
+    project.write("helpers/__init__.py", "from .updates import copy_weights, descend\n")
+    project.write("agent.py", AGENT)
+    assert [Path(found["writes"][0]["file"]).name for found in reading.check("agent.py")] == ["updates.py"]

@@ -127,7 +127,7 @@ def _entry(
         return None
     text, differentiated = source.text(function), _differentiated(source, cls, function)
     trains = _calls_backward(text)
-    if not trains and (thorough or ("loss" in text and function.name != "forward")):
+    if not trains and (thorough or (("loss" in text or "optim" in text) and function.name != "forward")):
         trains = any(f"{name}(" in text for name in helpers())
     builds = not cls and "Sequential" in text
     wanted = trains or builds or differentiated or (thorough and _writes(source, function))
@@ -160,6 +160,8 @@ def _calls_backward(text: str) -> bool:
 def _backward_helpers(source: Source, roots: Sequence[str]) -> set[str]:
     """The names of the functions and methods that call backward, in the file and in those that it imports."""
     near = {source.file, *project.imported_files(source, roots)}
+    packages = filter(None, (project.load(file) for file in near if file.endswith("__init__.py")))
+    near |= {file for package in packages for file in project.imported_files(package, roots)}
     homes = (project.load(file) for file in near if _calls_backward("".join(files.lines(file))))
     return {
         function.name

@@ -118,6 +118,8 @@ class Write:
     silent: bool = False  # it moves no version
     recorded: bool = False  # it became the tensor's grad_fn
     repeated: bool = False  # in a loop that was not followed to its end
+    conditions: int = 0  # the unknown conditions that it stands under
+    perhaps_final: bool = False  # a later round was followed, but its condition may hold only in the last
     after_last_use: bool = False  # backward had freed every save of the tensor
 
     @property
@@ -175,6 +177,7 @@ class Tape:
         self.grad_enabled = True
         self.doubts = 0  # reasons, now in force, not to be sure of anything
         self.cut_loops = 0  # running loops of which only the first rounds are followed
+        self.conditions = 0  # unknown ones that the running statement stands under
         self.hooks = 0  # saved-tensor hooks in force, under which PyTorch checks nothing
         self.kept_graphs = 0
         self.parameters: list[Tensor] = []
@@ -233,11 +236,17 @@ class Tape:
                 save.tensor = replace(tensor, memory=Memory(writes=tensor.memory.writes[:]))
 
     def write(self, write: Write) -> None:
-        write.repeated = self.cut_loops > 0
+        write.repeated, write.conditions = self.cut_loops > 0, self.conditions
         write.after_last_use = write.tensor.memory.awaited == 0
         write.sure &= not self.doubts
         write.tensor.memory.writes.append(write)
         self.writes.append(write)
+
+    def next_round(self, first_write: int, conditions: int) -> None:
+        """A loop goes on, which began at this write and under so many conditions."""
+        self.conditions = conditions
+        for write in self.writes[first_write:]:
+            write.perhaps_final |= write.conditions > conditions
 
     def backward(
         self,
@@ -270,7 +279,8 @@ class Tape:
             for save in node.saves:
                 if writes := save.tensor.memory.writes[save.version :]:
                     stale = newest[save.tensor.memory] > save.version
-                    self.conflicts.append(Conflict(save, writes, at, node in sure, node.entered_by if stale else None))
+                    reached = node in sure and not all(write.perhaps_final for write in writes)
+                    self.conflicts.append(Conflict(save, writes, at, reached, node.entered_by if stale else None))
             node.entered_by = at
             while node.saves and not retain:
                 memory = node.saves.pop().tensor.memory

@@ -43,9 +43,8 @@ class Interpreter:
         self.branches = branches
         self.focus = focus  # when a part of a model is read: its file. Far from it, less is followed
         self.building = 0  # constructors that are running
-        self.budget = _STATEMENTS[
-            focus is None
-        ]  # statements left; without any, calls are no longer entered and loops run once
+        # Statements left. Without any, calls are no longer entered and loops run once.
+        self.budget = _STATEMENTS[focus is None]
         self.tape: Tape = Tape()
         self.tensors = Tensors(self.tape)
         self.modules: dict[str, Scope] = {}
@@ -105,17 +104,21 @@ class Interpreter:
         """The items, with the loop noted as running."""
         self.loops += 1
         self.tape.cut_loops += not items.exact
-        kept_graphs = self.tape.kept_graphs
+        kept_graphs, conditions, first_write = self.tape.kept_graphs, self.tape.conditions, len(self.tape.writes)
         try:
             for item in items.items[:]:
+                self.tape.next_round(first_write, conditions)
+                first_write = len(self.tape.writes)
                 yield item
                 if self.budget < 0:
                     self.tape.doubts += 1  # what the other rounds would have done stays undone
                     return
             # A state that starts as zeros makes the first step save no weight, so a stale graph takes three.
             if self.tape.kept_graphs > kept_graphs and not items.exact and items.items:
+                self.tape.next_round(first_write, conditions)
                 yield items.items[-1]
         finally:
+            self.tape.conditions = conditions
             self.loops -= 1
             self.tape.cut_loops -= not items.exact
 
@@ -178,7 +181,13 @@ class Interpreter:
         return self.evaluate(node.value, scope) if node.value else NONE
 
     def _if(self, node: ast.If, scope: Scope) -> Exit:
-        return self.execute(node.body if self.holds(node, node.test, scope) else node.orelse, scope)
+        body = node.body if self.holds(node, node.test, scope) else node.orelse
+        guessed = node in self.branches.guessed
+        self.tape.conditions += guessed
+        ended = self.execute(body, scope)
+        if not isinstance(node.body[-1], ast.Continue):  # else the rest of the round stands under it
+            self.tape.conditions -= guessed
+        return ended
 
     def _loop(self, node: ast.For | ast.While, scope: Scope) -> Exit:
         if isinstance(node, ast.For):

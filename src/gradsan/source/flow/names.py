@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gradsan.source.flow import project
 from gradsan.source.flow.graph import Grad, Place, Tensor
-from gradsan.source.flow.project import bound_names, dotted, top_level
+from gradsan.source.flow.project import bound_names, dotted
 from gradsan.source.flow.values import (
     NONE,
     TRUE,
@@ -107,8 +107,7 @@ def _import(run: Interpreter, scope: Scope, module: str, level: int) -> Scope | 
 
 
 def _class(run: Interpreter, node: ast.ClassDef, scope: Scope) -> Class:
-    made = Class(node, scope)
-    made.members = {name: member for member in top_level(node.body) for name in bound_names(member)}
+    made = Class(node, scope, members=scope.source.members(node))
     lineage = [made]
     for expression in node.bases:
         base = run.evaluate(expression, scope)

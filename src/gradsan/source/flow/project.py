@@ -6,7 +6,7 @@ import os
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -42,6 +42,7 @@ _HARMLESS = re.compile(
 class Source:
     file: str
     tree: ast.Module
+    _members: dict[ast.ClassDef, dict[str, ast.stmt]] = field(default_factory=dict)
 
     @cached_property
     def bindings(self) -> dict[str, list[ast.stmt]]:
@@ -51,6 +52,12 @@ class Source:
             for name in bound_names(statement):
                 found.setdefault(name, []).append(statement)
         return found
+
+    def members(self, cls: ast.ClassDef) -> dict[str, ast.stmt]:
+        """The statement that binds each name of the class."""
+        if cls not in self._members:
+            self._members[cls] = {name: member for member in top_level(cls.body) for name in bound_names(member)}
+        return self._members[cls]
 
     @cached_property
     def _write_lines(self) -> list[int]:

@@ -70,14 +70,14 @@ class Tensors:
     ) -> None:
         if not history.node:
             return
-        # The other operand may turn out to be a number, and then only what that form saves too is sure.
-        unary = None if sum(t.known for found in operands.values() for t in found) > 1 else ops.find(op.name, True)
         for role, tensors in saved.items():
-            for table in (op.saves, op.may_save):
+            for table in (op.saves, op.may_save) if role in op.saves or role in op.may_save else ():
                 triggers = [tensor for name in table.get(role, ()) for tensor in operands.get(name, ())]
                 if any(tensor.history.grad for tensor in triggers):
                     sure = table is op.saves and any(t.history.grad is Grad.YES and t.known for t in triggers)
-                    sure &= not unary or role not in ("input", "result") or role in unary.saves
+                    # The other operand may turn out to be a number, and then only what that form saves too is sure.
+                    if sure and role in ("input", "result") and (unary := ops.find(op.name, True)):
+                        sure = role in unary.saves or sum(t.known for found in operands.values() for t in found) > 1
                     for tensor in tensors:
                         self.tape.save(history.node, tensor, at, role, sure and (role != "result" or tensor.known))
                     break
