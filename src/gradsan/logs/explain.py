@@ -92,9 +92,8 @@ def _investigate(lineup: Lineup, checkout: Checkout, reader: Reader, deep_reader
     def further() -> Iterator[tuple[Reader, str]]:
         if checkout.libraries:
             yield from ((deep_reader, file) for file in logged if file in own or file in innermost)
-        used = sorted(lineup.entered.difference(own))
-        yield from ((reader if file in checkout.files else deep_reader, file) for file in used)
-        yield from ((reader, file) for file in checkout.nearest_first(own) if file not in used)
+        used_first = sorted(checkout.nearest_first(own), key=lambda file: file not in lineup.entered)
+        yield from ((reader, file) for file in used_first)
 
     missing = [file for file in innermost if file not in checkout.found and owner(file) is Owner.LIBRARY]
     unread = [f"the package `{package(file)}` was not read: no copy of it fits the traceback" for file in missing]
