@@ -1,6 +1,7 @@
 """Where an expression's tensor came from, read backwards from the source along the stack that really ran."""
 
 import ast
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -107,10 +108,12 @@ def _variable(node: ast.Name, frame: Frame, callers: Sequence[Frame], trail: Tra
                 yield from _back(value, frame, callers, trail)
                 return
     position = node.lineno, node.col_offset
-    bindings = sorted(_bindings(scope[-1], node.id), key=lambda value: (value.lineno, value.col_offset))
-    earlier = [value for value in bindings if (value.end_lineno or 0, value.end_col_offset or 0) <= position]
+    bindings = _bindings(scope[-1], node.id)
+    earlier = bindings[: bisect_right(bindings, position, key=_end)]
     loops = [loop for loop in path[len(scope) :] if isinstance(loop, ast.For | ast.While)]
-    carried = [value for value in bindings[len(earlier) :] if loops and value.lineno <= (loops[0].end_lineno or 0)]
+    carried = (
+        [value for value in bindings[len(earlier) :] if value.lineno <= (loops[0].end_lineno or 0)] if loops else []
+    )
     parameter = next((arg for arg in _parameters(scope[-1]) if arg.arg == node.id), None)
     for value in reversed(earlier[-2:]):
         yield from _back(value, frame, callers, trail)
@@ -168,7 +171,11 @@ def assigned_to(scope: ast.AST, name: str) -> list[ast.expr]:
 @lru_cache(maxsize=1024)
 def _bindings(scope: ast.AST, name: str) -> list[ast.expr]:
     pairs = _assignments(_own_nodes(scope))
-    return [value for target, value in pairs if isinstance(target, ast.Name) and target.id == name]
+    return sorted((value for target, value in pairs if isinstance(target, ast.Name) and target.id == name), key=_end)
+
+
+def _end(value: ast.expr) -> tuple[int, int]:
+    return value.end_lineno or 0, value.end_col_offset or 0
 
 
 def _assignments(nodes: Iterator[ast.AST]) -> Iterator[tuple[ast.expr, ast.expr]]:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -118,15 +119,21 @@ def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast
 
 def definition(variable: Expression) -> Expression | None:
     """The value last given to the variable above this point, if it was given to it alone."""
-    here = variable.statement.start
-    for value in map(variable.at, reversed(_values_by_name(variable.at(variable.scope)).get(key(variable.node), []))):
+    here = _position(variable.statement.node)
+    values = _values_by_name(variable.at(variable.scope)).get(key(variable.node), [])
+    above = bisect_left(values, here, key=lambda value: _position(variable.at(value).statement.node))
+    for value in map(variable.at, reversed(values[:above])):
         statement = value.statement
-        if isinstance(value.parent, ast.stmt | ast.Tuple) and statement.start < here:
+        if isinstance(value.parent, ast.stmt | ast.Tuple):
             is_unpacked = isinstance(value.parent, ast.Assign) and isinstance(
                 value.parent.targets[0], ast.Tuple | ast.List
             )
             return None if is_unpacked or isinstance(statement.node, ast.For) else value
     return None
+
+
+def _position(statement: ast.stmt) -> tuple[int, int]:
+    return statement.lineno, statement.col_offset
 
 
 def is_bound_in(variable: ast.expr, region: ast.AST) -> bool:

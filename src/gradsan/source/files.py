@@ -34,7 +34,7 @@ def column(file: str, line: int, byte_offset: int) -> int:
     return len(source[line - 1].encode()[:byte_offset].decode(errors="ignore")) + 1
 
 
-def frame_of(file: str, node: ast.expr | ast.stmt, function: str = "") -> Frame:
+def frame_of(file: str, node: ast.expr | ast.stmt | ast.arg, function: str = "") -> Frame:
     end_line = node.end_lineno or node.lineno
     start, end = column(file, node.lineno, node.col_offset), column(file, end_line, node.end_col_offset or 0)
     return Frame(file, node.lineno, start, end_line, end, function)
@@ -46,11 +46,19 @@ def nodes_at(frame: Frame) -> list[ast.AST]:
     path: list[ast.AST] = []
     while node is not None:
         path.append(node)
-        node = next((child for child in _positioned_children(node) if _holds(child, frame)), None)
+        node = next((child for child in _children_by_line(node).get(frame.line, ()) if _holds(child, frame)), None)
     return path
 
 
 @lru_cache(maxsize=4096)
+def _children_by_line(node: ast.AST) -> dict[int, list[ast.expr | ast.stmt]]:
+    by_line: dict[int, list[ast.expr | ast.stmt]] = {}
+    for child in _positioned_children(node):
+        for line in range(child.lineno, (child.end_lineno or child.lineno) + 1):
+            by_line.setdefault(line, []).append(child)
+    return by_line
+
+
 def _positioned_children(node: ast.AST) -> list[ast.expr | ast.stmt]:
     children: list[ast.expr | ast.stmt] = []
     for child in ast.iter_child_nodes(node):
@@ -59,8 +67,6 @@ def _positioned_children(node: ast.AST) -> list[ast.expr | ast.stmt]:
 
 
 def _holds(node: ast.expr | ast.stmt, frame: Frame) -> bool:
-    if not node.lineno <= frame.line <= (node.end_lineno or node.lineno):
-        return False
     if not frame.column:
         return isinstance(node, ast.stmt)
     span = frame_of(frame.file, node)
