@@ -105,6 +105,9 @@ class Finding:
     count: int = 1  # backward calls that met it, or repeats in a log
     ranks: list[int] = field(default_factory=list)
     confidence: Literal["observed", "high", "medium", "low"] = "observed"
+    # For a fault in a model's state, what held a graph at the backward. Keys are `function:variable` or `.attribute`,
+    # and values a layout from the outside in, such as `tensor`, `list tuple tensor` or `other`.
+    graph_holders: dict[str, str] | None = None
 
     @property
     def primary(self) -> Site | None:

@@ -95,6 +95,9 @@ def test_a_fault_behind_a_refused_write_is_fixed_too(project):
     assert (done.returncode, verdicts(findings)) == (0, ["not-compared", "verified"])
     assert [finding["writes"][0]["line"] for finding in findings] == [9, 13]
     assert project.python(str(main)).returncode == 0
+    report = json.loads(Path("report.json").read_text())
+    assert "of the first 6 backward calls" in report["summary"]
+    assert "a fault that first appears later was not looked for" in report["warnings"][-1]
 
 
 def test_a_program_that_is_not_repeatable(project):
@@ -163,3 +166,45 @@ def test_a_fault_with_no_patch_says_so(project):
     done, [finding] = fix(project, "--write", "main.py")
     assert (done.returncode, finding["fixes"]) == (1, [])
     assert finding["notes"]["tried"] == "no rewrite applies to this code"
+
+
+def test_a_package_line_that_two_of_the_users_lines_reach_is_patched_once(project):
+    source = "def scaled(x):\n    y = x.exp()\n    y *= 2\n    return y\n"
+    library = Path(project.write("site-packages/zoo/__init__.py", source))
+    source = """
+    from zoo import scaled
+    def forward(x):
+        x = scaled(x)
+        return scaled(-x)
+    train(100)
+    """
+    project.write("main.py", LOOP + source)
+    done, findings = fix(project, "main.py", env={"PYTHONPATH": str(library.parent.parent)})
+    assert (verdicts(findings), done.stderr.count("+    y = y * 2")) == (["verified"] * 2, 1)
+
+
+def test_a_step_in_a_package_is_reordered_in_short_lines(project):
+    source = """
+    def learn(actor, critic, actor_optimizer, critic_optimizer, x):
+        value = critic(actor(x))
+        actor_loss, critic_loss = -value.mean(), value.square().mean()
+        critic_optimizer.zero_grad()
+        critic_loss.backward(retain_graph=True)
+        critic_optimizer.step()
+        actor_optimizer.zero_grad()
+        actor_loss.backward()
+        actor_optimizer.step()
+    """
+    library = Path(project.write("site-packages/agents/__init__.py", source))
+    source = """
+    import agents, torch
+    nets = [torch.nn.Linear(4, 4) for _ in range(2)]
+    optimizers = [torch.optim.SGD(net.parameters(), 0.1) for net in nets]
+    for step in range(3):
+        agents.learn(*nets, *optimizers, torch.randn(3, 4))
+    """
+    project.write("main.py", source)
+    _, [finding] = fix(project, "main.py", env={"PYTHONPATH": str(library.parent.parent)})
+    [patch] = finding["fixes"]
+    assert (patch["verdict"], patch["title"].startswith("step after both")) == ("verified", True)
+    assert max(len(line) for edit in patch["edits"] for line in edit["new"]) <= 100

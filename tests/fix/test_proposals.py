@@ -50,6 +50,7 @@ def test_the_first_candidate(project, program):
     findings, reference = run(file)
     assert findings
     chosen = [next(candidates(finding)) for finding in findings]
+    assert {edit.file for candidate in chosen for edit in candidate.edits} == {file}
     Patch().edited(edit for candidate in chosen for edit in candidate.edits).write()
     assert Path(file).read_text() == version(body, "+")
 
@@ -101,3 +102,37 @@ def test_suggest_works_across_cells_and_without_source():
         del linecache.cache[name]
     suggest(watcher.findings)
     assert watcher.findings[0].fixes == []
+
+
+STATEFUL = """
+opt = torch.optim.SGD(net.parameters(), 0.1)
+def cell(y, state):
+    out = net(y + state[0])
+    return out, (out, state[1] + 1)
+state = {start}
+for step in range(3):
+    out, state = cell(x, state)
+    out.sum().backward(retain_graph=True)
+    opt.step()
+"""
+
+
+def test_a_state_that_is_not_all_tensors_gets_no_proposal(project):
+    [finding], _ = run(project.write("main.py", HEAD + STATEFUL.format(start="(0, 0)")))
+    assert finding.code == "stale-graph"
+    assert list(candidates(finding)) == []
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [
+        ("(torch.zeros(4), torch.zeros(4))", "state = tuple(part.detach() for part in state)"),
+        ("(torch.zeros(4), 0)", None),
+        ("tuple([0, 0])", None),
+    ],
+)
+def test_with_no_run_to_go_by_the_source_must_show_the_tensors(project, start, expected):
+    [finding], _ = run(project.write("main.py", HEAD + STATEFUL.format(start=start)))
+    finding.graph_holders = None
+    added = [candidate.edits[-1].new[-1].strip() for candidate in candidates(finding)]
+    assert added == ([expected] * 2 if expected else [])

@@ -121,6 +121,11 @@ def test_a_moved_step_leaks_gradients(verdict):
     assert verdict(TWO_LOSSES, moved | limited, reorders=True).label == "verified"
 
 
+def test_a_detach_that_leaves_an_optimizer_nothing_is_refused(verdict):
+    cut = {"maker_loss.backward()": "pass"}
+    assert verdict(TWO_LOSSES, cut).evidence == "an optimizer no longer gets any gradient"
+
+
 def test_a_leaf_update_is_never_verified_and_must_train(verdict):
     update = "weight -= 0.1 * weight.grad"
     assert verdict(LEAF, {update: "weight = weight - 0.1 * weight.grad"}).label == "refused"

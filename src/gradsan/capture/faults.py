@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradsan.capture import backward, graph, memory, outside, probe, session, stacks
 from gradsan.capture.backward import Backward, Found
+from gradsan.capture.holders import graph_holders
 from gradsan.capture.internals import C
 from gradsan.capture.ledgers import Save, Write
 from gradsan.capture.naming import Names
@@ -114,11 +115,12 @@ def _fault(
     only_reshaped = bool(writes) and all(write.channel is Channel.RESHAPE for write, _ in writes)
     by_node = save.holder in (Holder.NODE, Holder.HOOKS, Holder.RECOMPUTATION)
     node = C._current_autograd_node()
+    tensor = names.tensor_info(live, gradient=save.holder is Holder.ENGINE)
     return Fault(
         saved_at=stacks.resolve(save.stack),
         writes=tuple(names.write_event(write, count) for write, count in writes),
         used_at=stacks.resolve(call.stack if call else None),
-        tensor=names.tensor_info(live, gradient=save.holder is Holder.ENGINE),
+        tensor=tensor,
         holder=save.holder,
         node=node.name() if node is not None else "",
         field=probe.field_of(save) if by_node else save.name,
@@ -131,6 +133,7 @@ def _fault(
         rebound_name=save.holder is Holder.CHECKPOINT and not writes and not save.outside,
         saved_again_at=stacks.resolve(saved_again),
         carried_from=_carried_from(call, node) if call and node is not None else (),
+        graph_holders=graph_holders(call.frame, names.modules()) if call and tensor.kind != "tensor" else None,
         step=call.step if call else 0,
     )
 

@@ -48,6 +48,9 @@ class Names:
         shape = None if tensor.is_nested else tuple(tensor.shape)
         return TensorInfo(str(tensor.dtype).removeprefix("torch."), shape, str(tensor.device), name, kind)
 
+    def modules(self) -> list[Module]:
+        return [module for _, module in self._paths.values()]
+
     def _module_info(self, module: Module) -> ModuleInfo:
         path = self._paths.get(id(module), ("", module))[0]
         inplace = vars(module).get("inplace") is True

@@ -86,6 +86,7 @@ class Fault:
     rebound_name: bool = False  # a variable or attribute was given another object, and no memory was written
     saved_again_at: Frames = ()  # in the recomputation of a checkpoint
     carried_from: Frames = ()  # an earlier backward whose graph this one enters again
+    graph_holders: dict[str, str] | None = None
     step: int = 0  # how often this backward line has run
 
     @property

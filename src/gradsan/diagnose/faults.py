@@ -47,6 +47,7 @@ def diagnose(fault: Fault) -> Finding:
         silent=fault.silent,
         intact=fault.intact,
         saved_as=fault.saved_as,
+        graph_holders=fault.graph_holders,
     )
     if fault.rebound_name:
         finding.writes = origins.rebindings(fault.field, fault.saved_at + fault.used_at, "given another value here")

@@ -8,6 +8,7 @@ from gradsan.findings import Edit, Fix
 from gradsan.fix.spots import Expression, Position, Spot, Statement, lines_of
 
 ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
+WIDTH = 100  # columns, past which new code goes on a line of its own
 
 
 class Inapplicable(Exception):

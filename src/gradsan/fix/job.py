@@ -17,6 +17,7 @@ _LABELS = {"verified": "verified", "changes-training": "changing training", "not
 @dataclass
 class Result:
     first: Run
+    last: Run  # of the program with the patch for the user's files
     runs: int
     settled: list[Settled] = field(default_factory=list)
     own: Patch = field(default_factory=Patch)  # for the user's files
@@ -47,12 +48,12 @@ def find_fixes(runner: Runner, *, unsafe: bool) -> Result:
     patch = anywhere.current.patch
     installed = [path for path in patch.files if not _is_own(path)]
     if not installed:
-        return Result(first, runner.runs, anywhere.settled, patch)
+        return Result(first, anywhere.current, runner.runs, anywhere.settled, patch)
     # What is written must hold without the upstream patch, so it is searched for and proved on its own.
     local = Search(runner, first, unsafe=unsafe, may_edit=_is_own)
     local.run()
     settled = [_with_workaround(fault, local.settled) for fault in anywhere.settled]
-    return Result(first, runner.runs, settled, local.current.patch, patch.only(installed))
+    return Result(first, local.current, runner.runs, settled, local.current.patch, patch.only(installed))
 
 
 def _with_workaround(fault: Settled, local: list[Settled]) -> Settled:
@@ -74,10 +75,12 @@ def report(result: Result, *, written: bool) -> Report:
     for fault in result.settled:
         if not fault.finding.fixes:
             fault.finding.notes["tried"] = "\n".join(fault.tried) or "no rewrite applies to this code"
-    outcome = result.first.outcome
-    warnings = [*outcome.report().warnings, *filter(None, [result.first.obstacle])]
-    if result.first.was_stopped and not result.first.obstacle:
-        warnings.append(f"only the first {counted(outcome.backwards, 'backward call')} were checked; see --steps")
+    outcome, last = result.first.outcome, result.last
+    warnings = [*outcome.report().warnings, *filter(None, {result.first.obstacle, last.obstacle})]
+    if last.was_stopped and not last.obstacle:
+        warnings.append("a fault that first appears later was not looked for; raise --steps, or use `gradsan run`")
+    elif last.error and not result.unpatched:
+        warnings.append(f"nothing was checked past the point where the program fails: {last.error}")
     findings = [fault.finding for fault in result.settled]
     return Report(findings, _summary(result, written) if findings else outcome.report().summary, warnings)
 
@@ -89,7 +92,9 @@ def _summary(result: Result, written: bool) -> str:
         fates[fate] = fates.get(fate, 0) + 1
     parts = ", ".join(f"{number} {fate}" for fate, number in fates.items())
     advice = "; apply with --write or `git apply`" if result.own.files and not written else ""
-    return f"{counted(len(result.settled), 'fault')} in {counted(result.runs, 'run')}: {parts}{advice}"
+    last = result.last
+    reach = f" of the first {counted(last.outcome.backwards, 'backward call')}" if last.was_stopped else ""
+    return f"{counted(len(result.settled), 'fault')} in {counted(result.runs, 'run')}{reach}: {parts}{advice}"
 
 
 def _fate(fault: Settled, written: bool) -> str:

@@ -9,7 +9,7 @@ from gradsan.codes import Code
 from gradsan.findings import Edit, Finding
 from gradsan.fix import aliases
 from gradsan.fix.editing import Candidate, Inapplicable
-from gradsan.fix.rewrites import carried, copies, out_of_place, refusals, schedule, stacking
+from gradsan.fix.rewrites import carried, checkpointed, constants, copies, out_of_place, refusals, schedule, stacking
 from gradsan.fix.writes import Write, writes_of
 
 _Rule = Callable[[Finding], Iterator[Candidate]]
@@ -20,15 +20,24 @@ _SUGGESTED_FINDINGS = 200  # no reader gets further
 _AT_WRITER: list[_Rule] = [out_of_place.rewrite, copies.before_write]
 _AT_READER: list[_Rule] = [copies.of_saved_operand, copies.of_any_saved]
 _OF_WEIGHTS: list[_Rule] = [copies.of_saved_operand, copies.of_model_state]
-_CARRIED: list[_Rule] = [carried.reset_between_passes, carried.cut]
+_CARRIED: list[_Rule] = [
+    carried.reset_between_passes,
+    constants.target_network,
+    carried.cut,
+    constants.rollout,
+    schedule.limit_to_own_turn,
+    carried.made_before_loop,
+    carried.kept_in_attribute,
+]
 _REORDERED: list[_Rule] = [
     schedule.cut_unneeded_path,
+    schedule.swap_helpers,
     schedule.swap_updates,
     schedule.step_after_both,
     schedule.limit_backward,
     schedule.recompute,
 ]
-_STEPS = (Code.STEP_BEFORE_BACKWARD, Code.FUSED_STEP, Code.STATE_DICT_LOAD, Code.STALE_GRAPH)
+_STEPS = (Code.STEP_BEFORE_BACKWARD, Code.FUSED_STEP, Code.STATE_DICT_LOAD)
 _REFUSED_VIEWS = (Code.MULTI_OUTPUT_VIEW_WRITE, Code.HOOK_VIEW_WRITE, Code.NO_GRAD_VIEW_WRITE)
 
 
@@ -44,7 +53,7 @@ def candidates(finding: Finding) -> Iterator[Candidate]:
     for rule in _rules(finding):
         with suppress(Inapplicable):
             for candidate in rule(finding):
-                if candidate.edits not in seen:
+                if candidate.edits and candidate.edits not in seen:
                     seen.add(candidate.edits)
                     yield candidate
 
@@ -71,6 +80,14 @@ def _rules(finding: Finding) -> list[_Rule]:
             return [copies.of_saved_operand, copies.of_model_state]
         case Code.BATCHNORM_STATISTICS:
             return [copies.of_model_state]
+        case Code.STALE_GRAPH:  # a copy of the weights would match the reference, and keep a graph that only grows
+            return [*_CARRIED, *_REORDERED]
+        case _ if _is_rollout(finding):  # likewise
+            return _CARRIED
+        case Code.CHECKPOINT_STATE if write and write.name.startswith("self."):
+            # The recomputation would read the new tensor, were the attribute given one.
+            at_reader = [] if finding.saves[1:] else _AT_READER
+            return [checkpointed.pass_state, *at_reader, *_REORDERED, schedule.write_after_backward]
         case code if code in _STEPS:
             return [*_CARRIED, *_REORDERED, schedule.write_after_backward, *_OF_WEIGHTS]
     if kind == "parameter":
@@ -78,6 +95,12 @@ def _rules(finding: Finding) -> list[_Rule]:
         moved = schedule.write_after_backward
         return [*_REORDERED, *_CARRIED, copies.of_saved_operand, moved, *rebind, *_OF_WEIGHTS]
     return [out_of_place.clear_flag, *_for_tensor(write), out_of_place.clear_flags_of_model, *_CARRIED]
+
+
+def _is_rollout(finding: Finding) -> bool:
+    with suppress(Inapplicable):
+        return bool(finding.tensor and finding.tensor.kind == "parameter" and any(constants.rollout(finding)))
+    return False
 
 
 def _for_tensor(write: Write | None) -> list[_Rule]:
@@ -93,7 +116,7 @@ def _for_tensor(write: Write | None) -> list[_Rule]:
         return [copies.of_saved_operand, *_AT_WRITER, *_AT_READER, *others]
     if write.must_reach_others:
         is_whole = write.form != "indexed" and not isinstance(write.root.node, ast.Name)
-        rebind: list[_Rule] = [out_of_place.rewrite] if is_whole and _drops_result(write) else []
+        rebind: list[_Rule] = [out_of_place.rewrite] if is_whole and _can_rebind(write) else []
         return [*rebind, *_AT_READER, *others, *_AT_WRITER]
     if write.form == "indexed" and not _is_through_alias(write):
         return [
@@ -107,8 +130,11 @@ def _for_tensor(write: Write | None) -> list[_Rule]:
     return [*_AT_WRITER, *_AT_READER, *others]
 
 
-def _drops_result(write: Write) -> bool:
-    return write.form == "rebind" or isinstance(write.spot.statement.node, ast.Expr | ast.AugAssign)
+def _can_rebind(write: Write) -> bool:
+    """Whether the result is dropped, or already goes back to the variable, as in `self.x = self.x.add_(y)`."""
+    statement = write.spot.statement.node
+    is_assigned = any(aliases.key(target) == write.name for target, _ in aliases.bindings(statement))
+    return write.form == "rebind" or is_assigned or isinstance(statement, ast.Expr | ast.AugAssign)
 
 
 def _is_through_alias(write: Write) -> bool:

@@ -137,6 +137,16 @@ def _agreement(pairs: list[tuple[Record, Record]], processes: int) -> str:
     )
 
 
+def starved_optimizers(records: Records) -> set[str]:
+    """Those that step, and never have a gradient."""
+
+    def seen_in(kind: Kind) -> set[str]:
+        names = (name for own in records.values() for record in own if record.kind == kind for name in record.sketches)
+        return {name.partition(" of ")[2] for name in names}
+
+    return seen_in(Kind.STEP_WEIGHT) - seen_in(Kind.STEP_GRADIENT)
+
+
 def weights_that_moved(records: Iterable[Record]) -> tuple[int, int]:
     """How many weights changed during the run, and how many were recorded more than once."""
     history: dict[str, list[Sketch]] = {}

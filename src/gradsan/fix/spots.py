@@ -94,7 +94,7 @@ class Spot(Generic[_Node]):
 
     @property
     def _frame(self) -> Frame:
-        assert isinstance(self.node, ast.expr | ast.stmt)
+        assert isinstance(self.node, ast.expr | ast.stmt | ast.arg)
         return files.frame_of(self.file, self.node)
 
     def scope_nodes(self) -> list[ast.AST]:

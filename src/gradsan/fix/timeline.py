@@ -1,14 +1,16 @@
 """A training step as a run of statements: where the save, the write and the backward fall, and what feeds what."""
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from gradsan.diagnose.syntax import called_name, receiver
 from gradsan.findings import Finding, Site
 from gradsan.fix import aliases
 from gradsan.fix.editing import Inapplicable, Splice, keyword, set_keywords
-from gradsan.fix.spots import Spot, Statement, call_chain
+from gradsan.fix.spots import FUNCTIONS, Spot, Statement, call_chain
 from gradsan.source.owners import Owner, owner
 
 _GROWS = ("append", "extend", "add_")
@@ -23,6 +25,7 @@ class Timeline:
     writes: list[int]
     use: int
     backward: Spot[ast.AST]
+    helpers: dict[str, ast.AST]  # the functions, called from the block, that run a backward for it
 
     def __getitem__(self, index: int) -> Statement:
         return self.statements[index]
@@ -39,9 +42,43 @@ class Timeline:
     def calling(self, name: str, among: range) -> list[int]:
         return [index for index in among if any(calls(self[index].node, name))]
 
+    def backward_at(self, index: int) -> Spot[ast.Call] | None:
+        """The statement's call of `backward`, or of a helper that makes one."""
+        found = (c for c in calls(self[index].node, "") if called_name(c).endswith("backward") or self.is_helper(c))
+        return next(map(self[index].at, found), None)
+
+    def is_helper(self, call: ast.Call) -> bool:
+        return called_name(call) in self.helpers
+
+    def losses(self, index: int) -> set[str]:
+        """The variables that the backward at `index` starts from."""
+        names = set().union(*map(loss_names, calls(self[index].node, "backward")))
+        for call in filter(self.is_helper, calls(self[index].node, "")):
+            names = names.union(*map(aliases.reads, (*call.args, *call.keywords)))
+        return names
+
     def feeding(self, index: int) -> list[int]:
         """The statements above that the loss of the backward at `index` is computed from."""
-        return feeding(self.nodes[:index], set().union(*map(loss_names, calls(self[index].node, "backward"))))
+        return feeding(self.nodes[:index], self.losses(index))
+
+    def runs_again(self, finding: Finding, among: range) -> bool:
+        """Whether one of these statements runs the saving network once more, for the same loss."""
+        holder = finding.tensor.name.rpartition(".")[0] if finding.tensor else ""
+        saving = {_callee(call.node) for call in _saving_calls(finding, self.backward.scope)}
+        fresh = (index for index in self.feeding(self.use) if index in among and index not in self.saves)
+        called = {_callee(call) for index in fresh for call in calls(self[index].node, "")}
+        owners = {re.sub(r"^self\.|\.\w+$", "", name) for name in called} | called
+        return bool(called & saving) or any(f".{name}." in f".{holder}." for name in owners)
+
+
+def _callee(call: ast.Call) -> str:
+    return aliases.key(call.func).removesuffix(".forward")
+
+
+def _saving_calls(finding: Finding, scope: ast.AST) -> list[Spot[ast.Call]]:
+    """The calls in this function that lead to a save."""
+    spots = (spot for site in finding.saves for spot in call_chain(site) if spot.scope is scope)
+    return [spot.at(spot.node) for spot in spots if isinstance(spot.node, ast.Call)]
 
 
 def backward_calls(finding: Finding) -> list[Spot[ast.AST]]:
@@ -51,19 +88,46 @@ def backward_calls(finding: Finding) -> list[Spot[ast.AST]]:
 
 
 def timeline_of(finding: Finding) -> Timeline:
-    for backward in backward_calls(finding):
+    """At the level where the stacks of the write and the backward part."""
+    chain = call_chain(finding.uses[0]) if finding.uses else []
+    for depth, backward in enumerate(chain):
+        above = chain[depth + 1 :]
         for node in backward.outwards():
             if node is backward.scope:
                 break
-            if isinstance(node, ast.stmt) and (writes := _positions(finding.writes, block := backward.at(node).block)):
-                statements = [backward.at(statement) for statement in block]
-                return Timeline(statements, _positions(finding.saves, block), writes, block.index(node), backward)
+            block = backward.at(node).block if isinstance(node, ast.stmt) else []
+            if isinstance(node, ast.stmt) and (writes := _positions(finding.writes, block, above)):
+                statements, saves = [backward.at(part) for part in block], _positions(finding.saves, block, above)
+                line = Timeline(statements, saves, writes, block.index(node), backward, _helpers(finding, backward))
+                # A package's step is edited only if the whole fault is in it.
+                if owner(backward.file) is Owner.PROJECT or (saves and line.is_in_order):
+                    return line
     raise Inapplicable
 
 
-def _positions(sites: Sequence[Site], block: list[ast.stmt]) -> list[int]:
-    spots = [spot for site in sites for spot in call_chain(site)]
-    return sorted({block.index(node) for spot in spots for node in block if spot.is_in(node)})
+def _positions(sites: Sequence[Site], block: list[ast.stmt], above: list[Spot[ast.AST]]) -> list[int]:
+    """Of the sites that lie in this very call of the block's function, and not in another call of it."""
+    index_of: dict[ast.AST, int] = {node: index for index, node in enumerate(block)}
+    return sorted(
+        {
+            index_of[node]
+            for chain in map(call_chain, sites)
+            for depth, spot in enumerate(chain, 1)
+            if all(own.node is other.node for own, other in zip(chain[depth:], above, strict=False))
+            for node in spot.outwards()
+            if node in index_of
+        }
+    )
+
+
+def _helpers(finding: Finding, level: Spot[ast.AST]) -> dict[str, ast.AST]:
+    helpers: dict[str, ast.AST] = {}
+    for chain in map(call_chain, (*finding.writes, *finding.uses[:1])):
+        below = [spot.scope for spot in takewhile(lambda spot: spot.scope is not level.scope, chain)]
+        running = next((scope for scope in below if any(calls(scope, "backward"))), None)
+        if running and isinstance(below[-1], FUNCTIONS) and not below[-1].name.endswith("backward"):
+            helpers[below[-1].name] = running
+    return helpers
 
 
 def calls(node: ast.AST, ending: str) -> Iterator[ast.Call]:
@@ -78,7 +142,8 @@ def subject(call: ast.Call) -> ast.expr | None:
 
 
 def without_retain_graph(backward: Spot[ast.AST]) -> list[Splice]:
-    if isinstance(backward.node, ast.Call) and (flag := keyword(backward.node, "retain_graph")):
+    flag = keyword(backward.node, "retain_graph") if isinstance(backward.node, ast.Call) else None
+    if isinstance(backward.node, ast.Call) and isinstance(flag, ast.Constant):
         return [set_keywords(backward.at(backward.node), without=[flag])]
     return []
 
@@ -124,6 +189,9 @@ def _trace(statements: Sequence[ast.stmt], names: set[str]) -> tuple[list[int], 
                 own = {aliases.key(target) for target, _ in aliases.bindings(statement)}
                 head = aliases.reads(statement.iter) if isinstance(statement, ast.For) else set()
                 wanted = (inputs(statement.body, wanted | binds(statement) & wanted) - own) | head
+            elif isinstance(statement, ast.If):
+                branches = inputs(statement.body, wanted) | inputs(statement.orelse, wanted)
+                wanted = branches | aliases.reads(statement.test)
             else:
                 wanted |= aliases.reads(statement)
     return found[::-1], wanted

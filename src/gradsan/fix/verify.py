@@ -72,6 +72,8 @@ def _objection(reference: Run, trial: Run, targets: Sequence[Finding], reorders:
         return "the program runs no backward"
     if not trial.was_stopped and not trial.error and trial.outcome.backwards < reference.outcome.backwards:
         return "the program ends sooner"
+    if records.starved_optimizers(trial.records) - records.starved_optimizers(reference.records) and reference.records:
+        return "an optimizer no longer gets any gradient"
     return ""
 
 

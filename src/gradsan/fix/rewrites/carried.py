@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import pairwise
 
+from gradsan.codes import Code
 from gradsan.diagnose.syntax import called_name
 from gradsan.findings import Finding
-from gradsan.fix import aliases, editing
+from gradsan.fix import aliases, editing, holdings
 from gradsan.fix.editing import Candidate, Inapplicable, Splice, edits, insert_after, insert_before
 from gradsan.fix.spots import FUNCTIONS, Expression, Spot, Statement, call_chain
 from gradsan.fix.timeline import (
@@ -62,28 +63,45 @@ def _initial(before: Statement, name: str) -> Expression | None:
 
 
 def cut(finding: Finding) -> Iterator[Candidate]:
-    """Looks for what is carried in each function that leads to the backward, then in the modules' attributes."""
-    chain = backward_calls(finding)
-    ends = {call.scope: call.statement for call in reversed(chain)}  # where a step is over, in each function
-    with suppress(Inapplicable):
-        line = timeline_of(finding)
-        if line.saves and line.is_in_order:
-            return
-        ends[line.backward.scope] = line[max(line.use, line.writes[-1])]
+    """Looks for what is carried from step to step, in each function that leads to the backward."""
+    chain, ends = _steps(finding)
     for call in chain:
-        body = [call.at(node) for node in (call.loops[0] if call.loops else call.scope).body]
-        nodes = [statement.node for statement in body]
-        above = [node for node in nodes if call.at(node).end <= call.start]
-        outer = inputs(above, loss_names(call.node) if call is chain[0] else aliases.reads(call.node))
-        carried = sorted(outer & {name for node in nodes for name in binds(node)})
-        if released := {name: splices for name in carried if (splices := _release(name, body, ends[call.scope]))}:
+        body, outer, carried = _step_around(call, is_backward=call is chain[0])
+        releases = {name: _release(finding, name, body, ends[call.scope]) for name in sorted(outer & carried)}
+        if released := {name: splices for name, splices in releases.items() if splices}:
+            nodes = [statement.node for statement in body]
             verb = "start {} afresh" if all(_is_sum(name, nodes) for name in released) else "detach {}"
             splices = [splice for splices in released.values() for splice in splices]
             title = verb.format(_listed(released)) + " after each step"
             yield from _with_and_without_retain(title, splices, chain[0], _TRUNCATION)
-        yield from _made_before_loop(finding, chain[0], body[0], outer - set(carried))
-    if chain:
-        yield from _kept_in_attribute(finding, chain[0], list(ends.values()))
+
+
+def made_before_loop(finding: Finding) -> Iterator[Candidate]:
+    chain, _ = _steps(finding)
+    for call in chain:
+        body, outer, carried = _step_around(call, is_backward=call is chain[0])
+        yield from _made_before_loop(finding, chain[0], body[0], outer - carried)
+
+
+def _steps(finding: Finding) -> tuple[list[Spot[ast.AST]], dict[ast.AST, Statement]]:
+    """The calls that lead to the backward, and where a step is over in each one's function."""
+    chain = backward_calls(finding)
+    ends: dict[ast.AST, Statement] = {call.scope: call.statement for call in reversed(chain)}
+    with suppress(Inapplicable):
+        line = timeline_of(finding)
+        if line.saves and line.is_in_order and finding.code is not Code.STALE_GRAPH:
+            return [], {}  # the whole fault lies in one step
+        ends[line.backward.scope] = line[max(line.use, line.writes[-1])]
+    return chain, ends
+
+
+def _step_around(call: Spot[ast.AST], *, is_backward: bool) -> tuple[list[Statement], set[str], set[str]]:
+    """Its statements, the variables from outside it that the call depends on, and those that it sets."""
+    body = [call.at(node) for node in (call.loops[0] if call.loops else call.scope).body]
+    above = [statement.node for statement in body if statement.end <= call.start]
+    outer = inputs(above, loss_names(call.node) if is_backward else aliases.reads(call.node))
+    own = {aliases.key(target) for loop in call.loops[:1] for target, _ in aliases.bindings(loop)}
+    return body, outer - own, {name for statement in body for name in binds(statement.node)}
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -97,34 +115,17 @@ def _is_sum(name: str, nodes: list[ast.stmt]) -> bool:
     return all(isinstance(v, ast.BinOp) and isinstance(v.op, ast.Add) and aliases.key(v.left) == name for v in values)
 
 
-def _release(name: str, body: list[Statement], last: Statement) -> list[Splice]:
+def _release(finding: Finding, name: str, body: list[Statement], last: Statement) -> list[Splice]:
     nodes = [statement.node for statement in body]
-    blank = _initial(last, name)
-    if _is_sum(name, nodes):
-        updates = [part for node in nodes for part in ast.walk(node) if isinstance(part, ast.AugAssign)]
-        if any(aliases.key(update.target) == name and isinstance(update.value, ast.Constant) for update in updates):
-            return []  # a counter
-        if blank and (isinstance(blank.node, ast.List) or "loss" in name or isinstance(blank.node, ast.Constant)):
-            is_read_later = any(name in aliases.reads(s.node) for s in body if s.start > last.end)
-            after = body[-1] if is_read_later and last.node in nodes else last
-            return [insert_after(after, f"{name} = {blank.text}")]
-    return [insert_after(last, f"{name} = {_detached(name, _is_tuple(name, last))}")]
-
-
-def _detached(value: str, is_tuple: bool) -> str:
-    return f"tuple(part.detach() for part in {value})" if is_tuple else f"{value}.detach()"
-
-
-def _is_tuple(name: str, spot: Spot[ast.AST]) -> bool:
-    """An LSTM's state is a pair, unless its halves have names of their own."""
-    pairs = [(t, v) for node in ast.walk(spot.tree) for t, v in aliases.bindings(node) if aliases.key(t) == name]
-    if any(isinstance(value, ast.Tuple) for _, value in pairs):
-        return True
-    if any(isinstance(value, ast.Call) and aliases.key(value.func).startswith("torch.") for _, value in pairs):
-        return False
-    halves = (node for node in ast.walk(spot.tree) if isinstance(node, ast.Tuple) and isinstance(node.ctx, ast.Load))
-    is_half = any(name in map(aliases.key, node.elts) and isinstance(spot.at(node).parent, ast.Call) for node in halves)
-    return not is_half and any("LSTM" in called for called in aliases.reads(spot.tree))
+    if not (layout := holdings.layout(finding, name, last)):
+        return []
+    blank = _initial(last, name) if _is_sum(name, nodes) else None
+    if blank and (isinstance(blank.node, ast.List | ast.Constant) or "loss" in name):
+        is_read_later = any(name in aliases.reads(s.node) for s in body if s.start > last.end)
+        after = body[-1] if is_read_later and last.node in nodes else last
+        return [insert_after(after, f"{name} = {blank.text}")]
+    value = holdings.detached(name, layout)
+    return [insert_after(last, f"{name} = {value}")] if value else []
 
 
 def _made_before_loop(
@@ -144,34 +145,46 @@ def _made_before_loop(
             if index in saving or made & aliases.reads(node):
                 stale.append(first.at(node))
                 made |= binds(node)
-        reused = sorted(made & names)
-        shown = _listed(reused)
-        lines = [text for statement in stale for text in editing.dedented(statement, statement)]
-        moved = [*(editing.remove(s, s) for s in stale), insert_before(first, *lines)]
-        fixed = [insert_after(stale[-1], *(f"{name} = {name}.detach()" for name in reused))]
-        options = [
-            (f"compute {shown} in each step", moved, f"{shown} now follows the weights; detach it to keep it fixed"),
-            (f"detach {shown}", fixed, f"{shown} is now a constant; compute it in the loop to train what makes it"),
-        ]
+        layouts = {name: holdings.layout(finding, name, first) for name in sorted(made & names)}
+        if not (reused := [name for name, layout in layouts.items() if layout]):
+            continue
+        shown, is_constant = _listed(reused), any(map(_CONSTANT.search, reused))
+        options = []
+        if all(isinstance(s.node, ast.Assign) and not binds(s.node) & aliases.reads(s.node) for s in stale):
+            lines = [text for statement in stale for text in editing.dedented(statement, statement)]
+            moved = [*(editing.remove(s, s) for s in stale), insert_before(first, *lines)]
+            reading = f"{shown} now follows the weights; detach it to keep it fixed"
+            options.append((f"compute {shown} in each step", moved, reading))
+        values = {name: holdings.detached(name, layouts[name]) for name in reused}
+        if all(values.values()) and (options or is_constant):  # alone, it might be all that trains a network
+            fixed = [insert_after(stale[-1], *(f"{name} = {value}" for name, value in values.items()))]
+            reading = f"{shown} is now a constant; compute it in the loop to train what makes it"
+            options.append((f"detach {shown}", fixed, reading))
         for title, splices, reading in options[:: -1 if any(map(_CONSTANT.search, made)) else 1]:
             yield from _with_and_without_retain(title, splices, backward, reading)
 
 
-def _kept_in_attribute(finding: Finding, backward: Spot[ast.AST], ends: list[Statement]) -> Iterator[Candidate]:
+def kept_in_attribute(finding: Finding) -> Iterator[Candidate]:
     """For a module that reads `self.x` and then stores a result in it."""
+    chain, ends = _steps(finding)
+    if not chain:
+        return
+    backward = chain[0]
     saving = [spot for site in finding.saves for spot in call_chain(site) if owner(spot.file) is Owner.PROJECT]
     functions = (node for node in ast.walk(backward.tree) if isinstance(node, FUNCTIONS))
     forwards = (backward.at(node) for node in functions if node.name == "forward")
     for scope in dict.fromkeys([*(spot.at(spot.scope) for spot in saving), *forwards]):
-        if isinstance(scope.node, FUNCTIONS) and (carried := _carried_attributes(scope.node)):
-            values = {name: _detached(name, _is_tuple(name, scope)) for name in sorted(carried)}
+        names = sorted(_carried_attributes(scope.node)) if isinstance(scope.node, FUNCTIONS) else []
+        forms = {name: holdings.detached(name, holdings.layout(finding, name, scope)) for name in names}
+        values = {name: value for name, value in forms.items() if value}
+        if isinstance(scope.node, FUNCTIONS) and (carried := set(values)):
             lines = [f"{name} = {value}" for name, value in values.items()]
             options = [
                 insert_after(end, *(line.replace("self.", f"{model}.") for line in lines))
                 for inner, outer in pairwise(saving)
                 if inner.scope is scope.node and isinstance(outer.node, ast.Call)
                 for model in [aliases.key(outer.node.func).removesuffix(f".{scope.node.name}")]
-                for end in ends
+                for end in ends.values()
                 if end.scope is outer.scope
             ]
             reader = next(node for node in scope.node.body if carried & aliases.reads(node))

@@ -131,6 +131,8 @@ def _saved_expressions(finding: Finding, site: Site) -> list[tuple[int, Expressi
         return [(_NAMED, chain[0].at(chain[0].node))]
     found: list[tuple[int, Expression]] = []
     operands = _operands(chain[0])
+    if finding.tensor and "float" in finding.tensor.dtype:
+        operands = [operand for operand in operands if operand.node is not _index_of(chain[0].node)]
     for depth, (spot, caller) in enumerate(zip(chain, [*chain[1:], None], strict=True)):
         for operand in operands:
             # A checkpoint's function runs again in backward, so its copy must be made outside it.
@@ -143,6 +145,17 @@ def _saved_expressions(finding: Finding, site: Site) -> list[tuple[int, Expressi
     return sorted(found, key=lambda pair: -pair[0])
 
 
+def _index_of(node: ast.AST) -> ast.expr | None:
+    """The operand that holds positions or a mask, and so no floats."""
+    if isinstance(node, ast.Subscript):
+        return node.slice
+    if not (isinstance(node, ast.Call) and (op := ops.find(called_name(node)))):
+        return None
+    given = dict(zip(op.params[receiver(node) is not None :], node.args, strict=False))
+    given |= {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
+    return next((given[name] for name in ("index", "indices", "mask", "condition") if name in given), None)
+
+
 def _score(finding: Finding, operand: Expression) -> int:
     names = aliases.sharing(operand, operand.node)
     value = _element(aliases.definition(operand) or operand)
@@ -150,7 +163,7 @@ def _score(finding: Finding, operand: Expression) -> int:
         if write.form == "call" and finding.tensor and finding.tensor.kind != "tensor":
             continue  # a module that writes its own state, and not its argument
         shared = names & aliases.sharing(write.spot, write.target.node)
-        if shared and (write.spot.scope is operand.scope or any("." in name for name in shared)):
+        if shared and (write.spot.scope is operand.scope or not all(map(str.isidentifier, shared))):
             return _RELATED + _PARTIAL * (aliases.is_partial(operand.node) or aliases.is_partial(value.node))
     # Seen from outside, `self.queue` is `memory.queue`, or what `memory.read()` returns.
     paths = [finding.tensor.name if finding.tensor else "", *(w.name for w in writes_of(finding) if "." in w.name)]
@@ -226,6 +239,8 @@ def of_model_state(finding: Finding) -> Iterator[Candidate]:
         arguments = f"{module}, snapshot, ({positional})" + (f", dict({named})" if named else "")
         if "snapshot" in aliases.reads(call.scope):
             raise Inapplicable
+        if call.start[1] + len(arguments) + len("torch.func.functional_call()") > editing.WIDTH:
+            arguments = f"\n{call.indent}{editing.indent_step(call.statement)}{arguments}\n{call.indent}"
         splices += [
             *imports,
             insert_before(call.statement, f"snapshot = {{k: v.clone() for k, v in {module}.named_{kind}s()}}"),

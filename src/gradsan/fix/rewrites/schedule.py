@@ -1,16 +1,18 @@
 """Another order of forward, backward and update, for a weight or buffer that changes too early."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from gradsan.diagnose.syntax import called_name, receiver
 from gradsan.findings import Finding
-from gradsan.fix import aliases, editing
+from gradsan.fix import aliases, editing, holdings
 from gradsan.fix.editing import Candidate, Inapplicable, Splice, edits, insert_after, insert_before, keyword, remove
 from gradsan.fix.spots import Expression, Spot
-from gradsan.fix.timeline import Timeline, binds, calls, loss_names, subject, timeline_of, without_retain_graph
+from gradsan.fix.timeline import Timeline, binds, calls, subject, timeline_of, without_retain_graph
 
 _LONGEST_RECOMPUTATION = 8  # statements
+_PLAIN_WORD = re.compile(r"self$|opt|\d")  # of an optimizer's name
 
 
 def _in_order(finding: Finding) -> tuple[Timeline, int | None]:
@@ -19,6 +21,8 @@ def _in_order(finding: Finding) -> tuple[Timeline, int | None]:
     if not line.is_in_order:
         raise Inapplicable
     earlier = line.calling("backward", range(line.saves[0] + 1 if line.saves else 0, line.writes[0]))
+    if (call := line.backward_at(line.writes[0])) and line.is_helper(call.node):
+        return line, line.writes[0]
     return line, earlier[-1] if earlier else None
 
 
@@ -50,11 +54,21 @@ def _parameters(optimizer: Expression) -> str:
 
 
 def _backward_at(line: Timeline, index: int) -> Spot[ast.Call]:
-    return line[index].at(next(calls(line[index].node, "backward")))
+    if call := line.backward_at(index):
+        return call
+    raise Inapplicable
 
 
-def _limited(line: Timeline, index: int, optimizer: Expression) -> Splice:
-    return editing.set_keywords(_backward_at(line, index), inputs=_parameters(optimizer))
+def _limited(line: Timeline, index: int, optimizer: Expression) -> list[Splice]:
+    call, weights = _backward_at(line, index), _parameters(optimizer)
+    if line.is_helper(call.node):
+        raise Inapplicable
+    if keyword(call.node, "inputs"):
+        return []
+    name = "_".join([*[w for w in re.findall(r"[^\W_]+", optimizer.text) if not _PLAIN_WORD.match(w)][-2:], "weights"])
+    if call.end[1] + len(f", inputs={weights}") <= editing.WIDTH or name in aliases.reads(call.scope):
+        return [editing.set_keywords(call, inputs=weights)]
+    return [insert_before(call.statement, f"{name} = {weights}"), editing.set_keywords(call, inputs=name)]
 
 
 def cut_unneeded_path(finding: Finding) -> Iterator[Candidate]:
@@ -106,8 +120,66 @@ def _downstream(line: Timeline, among: list[int]) -> list[int]:
 
 def limit_backward(finding: Finding) -> Iterator[Candidate]:
     line, _, _, _, late = _two_optimizers(finding)
-    splice = _limited(line, line.use, late)
-    yield Candidate(f"backpropagate only to the weights of `{late.text}`", edits([splice]), reorders=True)
+    splices = _limited(line, line.use, late)
+    yield Candidate(f"backpropagate only to the weights of `{late.text}`", edits(splices), reorders=True)
+
+
+def limit_to_own_turn(finding: Finding) -> Iterator[Candidate]:
+    """For a loop that trains several networks in turn, on results that all of them made before it."""
+    line = timeline_of(finding)
+    _, optimizer = _optimizer(line, range(line.use, line.writes[0] + 1))
+    turns = {aliases.key(name) for loop in optimizer.loops[:1] for name, _ in aliases.bindings(loop)}
+    if not line.saves and turns & aliases.reads(optimizer.node):
+        title = f"backpropagate only to the weights of `{optimizer.text}`"
+        reading = "each loss no longer adds to the gradients of the other networks"
+        yield Candidate(title, edits(_limited(line, line.use, optimizer)), reading, reorders=True)
+
+
+def swap_helpers(finding: Finding) -> Iterator[Candidate]:
+    """Lets the second network learn first, where a function such as `update(optimizer, loss)` makes each update."""
+    line, _ = _in_order(finding)
+    called = {index: line.backward_at(index) for index in range(line.saves[-1] + 1 if line.saves else 0, line.use + 1)}
+    updates = {index: line.helpers[called_name(c.node)] for index, c in called.items() if c and line.is_helper(c.node)}
+    early = [index for index in updates if index < line.use]
+    if not (line.saves and early and all(map(_clears_gradients_first, updates.values()))):
+        return
+    needed = line.feeding(line.use)
+    if needed[-1:] >= early[:1] or any(_shares_graph(finding, line, index, needed) for index in early):
+        return
+    if line.use in updates and any(calls(updates[line.use], "step")):
+        lines = editing.dedented(line[line.use], line[line.use])
+        splices = [remove(line[line.use], line[line.use]), insert_after(line[early[0] - 1], *lines)]
+    else:
+        step, _ = _optimizer(line, range(line.use, len(line.statements)))
+        made = set().union(*(binds(node) for node in line.nodes[early[0] : early[-1] + 1]))
+        if any(made & aliases.reads(node) for node in line.nodes[early[-1] + 1 : step + 1]):
+            return
+        splices = _move(line, early[0], early[-1], step)
+    title = f"update from `{_loss_name(line)}` first, while the weights that it saved are unchanged"
+    yield Candidate(title, edits(splices), reorders=True)
+
+
+def _clears_gradients_first(helper: ast.AST) -> bool:
+    """Else what the other loss leaves in `.grad` would count."""
+    backward = min(call.lineno for call in calls(helper, "backward"))
+    return any(call.lineno < backward for call in calls(helper, "zero_grad"))
+
+
+def _shares_graph(finding: Finding, line: Timeline, update: int, needed: list[int]) -> bool:
+    own = line.feeding(update)
+    shared = {name for index in own if index in needed for name in binds(line[index].node)}
+    uses = (line[i].at(node) for i in (*own, update) if i not in needed for node in ast.walk(line[i].node))
+    return any(
+        getattr(use.parent, "attr", "") not in ("detach", "data") and holdings.layout(finding, use.node.id, use)
+        for use in uses
+        if isinstance(use.node, ast.Name) and use.node.id in shared
+    )
+
+
+def _loss_name(line: Timeline) -> str:
+    names = line.losses(line.use)
+    made = {name for index in _downstream(line, line.feeding(line.use)) for name in binds(line[index].node)}
+    return min(sorted(names & made or names), key=len, default="the loss")
 
 
 def swap_updates(finding: Finding) -> Iterator[Candidate]:
@@ -126,7 +198,7 @@ def swap_updates(finding: Finding) -> Iterator[Candidate]:
 def step_after_both(finding: Finding) -> Iterator[Candidate]:
     """Moves the step. Each backward is limited to its own weights, or one loss would leak into the other's."""
     line, first, _, early, late = _two_optimizers(finding)
-    splices = [_limited(line, first, early), _limited(line, line.use, late)]
+    splices = _limited(line, first, early) + _limited(line, line.use, late)
     splices += _move(line, line.writes[0], line.writes[-1], line.use)
     yield Candidate("step after both backward calls, each limited to its own weights", edits(splices), reorders=True)
 
@@ -137,6 +209,8 @@ def write_after_backward(finding: Finding) -> Iterator[Candidate]:
     made = {name for index in moved for name in binds(line[index].node)}
     rest = {name for index in range(moved.stop, line.use + 1) for name in aliases.reads(line[index].node)}
     is_forward = any(index in line.feeding(line.use) for index in moved if not _is_bare(line[index].node))
+    if line.runs_again(finding, range(moved.stop, line.use)) and not line.calling("step", moved):
+        return  # that pass is meant to see the update
     if first is None and not is_forward and not (made & rest and not all(_is_bare(line[i].node) for i in moved)):
         splices = _move(line, moved.start, moved.stop - 1, line.use)
         reading = "the step came before its backward, so it never used this loss's gradients"
@@ -181,7 +255,7 @@ def recompute(finding: Finding) -> Iterator[Candidate]:
         if any(_calls_module(line[i].node) for i in still_shared)
         else without_retain_graph(_backward_at(line, first))
     )
-    loss = min(loss_names(_backward_at(line, line.use).node), key=len, default="the loss")
+    loss = _loss_name(line)
     reading = (
         f"`{loss}` is now computed with the updated weights, as when updates alternate. To keep the old weights, "
         "take both gradients before either update"
