@@ -96,7 +96,7 @@ def test_a_fault_behind_a_refused_write_is_fixed_too(project):
     assert [finding["writes"][0]["line"] for finding in findings] == [9, 13]
     assert project.python(str(main)).returncode == 0
     report = json.loads(Path("report.json").read_text())
-    assert "of the first 6 backward calls" in report["summary"]
+    assert "of the first 7 backward calls" in report["summary"]
     assert "a fault that first appears later was not looked for" in report["warnings"][-1]
 
 

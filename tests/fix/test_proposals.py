@@ -136,3 +136,19 @@ def test_with_no_run_to_go_by_the_source_must_show_the_tensors(project, start, e
     finding.graph_holders = None
     added = [candidate.edits[-1].new[-1].strip() for candidate in candidates(finding)]
     assert added == ([expected] * 2 if expected else [])
+
+
+def test_a_network_that_is_named_target_and_trained_keeps_its_graph(project):
+    source = """
+    target_encoder = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    first = target_encoder(x).sum()
+    second = target_encoder(2 * x)
+    first.backward()
+    with torch.no_grad():
+        for weight in target_encoder.parameters():
+            weight -= 0.1 * weight.grad
+    second.sum().backward()
+    """
+    [finding], _ = run(project.write("main.py", HEAD + textwrap.dedent(source)))
+    assert "target_encoder" in finding.tensor.name
+    assert not any("without a graph" in candidate.title for candidate in candidates(finding))

@@ -1,12 +1,13 @@
 """Which of the program's variables hold a graph, so that `detach()` is proposed only for those, in a form that fits."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import islice
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
 from torch._C import DisableTorchFunction
+from torch.nn import Module
 
 from gradsan.capture import stacks
 from gradsan.source.owners import Owner, owner
@@ -15,20 +16,17 @@ _DEPTH = 3  # of nested containers
 _ITEMS = 16  # the newest of a container, which may be a replay buffer
 
 
-def graph_holders(frame: FrameType | None, modules: Iterable[object]) -> dict[str, str]:
+def graph_holders(frame: FrameType | None, modules: Sequence[Module]) -> dict[str, str]:
     """As in `Finding.graph_holders`."""
     variables: dict[str, object] = {}
-    objects = list(modules)
+    objects: list[object] = list(modules)
     for live in stacks.live_frames(frame):
         if owner(live.f_code.co_filename) in (Owner.PROJECT, Owner.LIBRARY):
             visible = {**live.f_globals, **live.f_locals}
             variables = {f"{live.f_code.co_name}:{name}": value for name, value in visible.items()} | variables
             objects += filter(_has_attributes, visible.values())
-    members = [
-        (f".{name}", value)
-        for state in (object.__getattribute__(holder, "__dict__") for holder in objects)
-        for name, value in (*state.items(), *state.get("_buffers", {}).items())
-    ]
+    states = [*(object.__getattribute__(holder, "__dict__") for holder in objects), *(m._buffers for m in modules)]
+    members = [(f".{name}", value) for state in states for name, value in list(state.items())]
     with DisableTorchFunction():
         return {name: _layout(value) for name, value in (*variables.items(), *members) if _holds_graph(value)}
 

@@ -105,7 +105,8 @@ def _difference(expected: Record, actual: Record) -> str:
             return f"the {expected.kind} ({name}) differs in its infinities or NaNs"
         if gap > TOLERANCE * norm + floor:
             what = "loss" if expected.kind == Kind.LOSS else f"{expected.kind} ({name})"
-            return f"the {what} differs by about {100 * gap / max(norm, other_norm):.2g}%"
+            percent = float(f"{100 * gap / max(norm, other_norm):.2g}")
+            return f"the {what} differs by about {percent:g}%"
     return ""
 
 

@@ -12,13 +12,15 @@ from gradsan.fix.spots import Spot, Statement, call_chain
 from gradsan.fix.timeline import calls, timeline_of, without_retain_graph
 
 _FROZEN_NETWORK = re.compile(r"(^|[._])(old|target|targ|tgt|teacher|ema)($|[._\d])")
+_COPIES_OR_BLENDS = re.compile(r"load|copy|lerp|(?<!addc)mul_")  # as opposed to a step, which trains it
 _STORES = re.compile(r"append|insert|push|add|store|put|extend|remember")
 
 
 def target_network(finding: Finding) -> Iterator[Candidate]:
     """For a network that is named as one whose weights are copied in."""
     name = finding.tensor.name if finding.tensor else ""
-    if not finding.saves or finding.writes[0].op == "step" or not _FROZEN_NETWORK.search(name):
+    is_copied_in = any(_COPIES_OR_BLENDS.search(write.op) for write in finding.writes)
+    if not (finding.saves and is_copied_in and _FROZEN_NETWORK.search(name)):
         return
     passes = [_frozen_call(call_chain(site)) for site in finding.saves]
     network = aliases.key(passes[0].node.func).removesuffix(".forward")
