@@ -58,6 +58,8 @@ def with_accelerate():
 def with_the_trainer():
     import transformers
 
+    if not transformers.is_torch_available():
+        pytest.skip("transformers needs a newer PyTorch")
     torch.manual_seed(0)
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2))
     options = {"use_cpu": True, "report_to": [], "save_strategy": "no", "gradient_checkpointing": True}

@@ -38,6 +38,14 @@ def x():
     return torch.linspace(-1, 1, 4).requires_grad_()
 
 
+@pytest.fixture
+def copied():
+    """Bytes of copies since the test began."""
+    gc.collect()
+    before = snapshots.budget.used
+    return lambda: snapshots.budget.used - before
+
+
 def test_one_backward_gives_all_its_faults_and_then_stops(x):
     with pytest.raises(RuntimeError, match=f"^{PYTORCH_SENTENCE}") as raised, gradsan.watch() as watcher:
         two_faults(x).backward()
@@ -55,22 +63,22 @@ def test_keep_going_reports_each_fault_once(x):
     assert told == watcher.findings
 
 
-def test_keep_going_stops_rather_than_pass_the_memory_limit():
+def test_keep_going_stops_rather_than_pass_the_memory_limit(copied):
     x = torch.ones(1 << 18, requires_grad=True)
     watcher = gradsan.Watcher(Config(keep_going=True, copy_limit=3 << 19))
     with pytest.raises(gradsan.InplaceError, match=r"memory limit for copies, 1\.5 MiB"), watcher:
         loss = two_faults(x)
-        assert snapshots.budget.used == 1 << 20
+        assert copied() == 1 << 20
         loss.backward()
     assert len(watcher.findings) == 2
 
 
-def test_a_large_silent_fault_is_found_without_a_copy():
+def test_a_large_silent_fault_is_found_without_a_copy(copied):
     x, table = torch.ones(1 << 22, requires_grad=True), torch.arange(1 << 22).float()
     with pytest.raises(gradsan.InplaceError), gradsan.watch() as watcher:
         loss = (x * table).sum()
         table.data[[7, 8]] = table[[8, 7]]
-        assert snapshots.budget.used == 0
+        assert copied() == 0
         loss.backward()
     assert watcher.findings[0].silent
 
@@ -86,7 +94,7 @@ def test_a_large_write_that_is_undone_or_unread_is_no_fault():
     assert watcher.findings == []
 
 
-def test_graphs_that_are_kept_do_not_pile_up_copies():
+def test_graphs_that_are_kept_do_not_pile_up_copies(copied):
     model, kept = nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 1024)), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with gradsan.watch():
@@ -94,7 +102,7 @@ def test_graphs_that_are_kept_do_not_pile_up_copies():
             kept.append(model(torch.ones(1, 4)))
             model(torch.ones(1, 4)).sum().backward()
             optimizer.step()
-        assert snapshots.budget.used <= 8 << 20
+        assert copied() <= 8 << 20
 
 
 @pytest.mark.parametrize("train", [True, False])
@@ -125,7 +133,7 @@ def test_memory_is_flat(train):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_keeps_no_activation_and_its_weights_are_not_copied(reentrant, x):
+def test_a_checkpoint_keeps_no_activation_and_its_weights_are_not_copied(reentrant, x, copied):
     layer, activations = nn.Linear(4, 4), []
 
     def block(t):
@@ -139,7 +147,7 @@ def test_a_checkpoint_keeps_no_activation_and_its_weights_are_not_copied(reentra
         loss.backward()
         torch.optim.SGD(layer.parameters(), lr=1).step()
         assert activations[1]() is None
-        assert snapshots.budget.used == 0
+        assert copied() == 0
 
 
 def test_a_checkpoint_does_not_keep_what_its_module_logged(x):

@@ -47,6 +47,8 @@ QUICK = [("CausalLM", "llama"), ("CausalLM", "mixtral"), ("Seq2SeqLM", "t5")]
 
 
 def from_transformers(task, name, checkpointing):
+    if not transformers.is_torch_available():
+        pytest.skip("transformers needs a newer PyTorch")
     defaults = transformers.AutoConfig.for_model(name)
     sizes = {key: value for key, value in SMALL.items() if hasattr(defaults, key) or key.endswith("token_id")}
     settable = {key: value for key, value in sizes.items() if not isinstance(getattr(type(defaults), key, 0), property)}

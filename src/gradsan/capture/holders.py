@@ -10,6 +10,7 @@ from torch._C import DisableTorchFunction
 from torch.nn import Module
 
 from gradsan.capture import stacks
+from gradsan.capture.reach import attributes_of
 from gradsan.source.owners import Owner, owner
 
 _DEPTH = 3  # of nested containers
@@ -24,16 +25,11 @@ def graph_holders(frame: FrameType | None, modules: Sequence[Module]) -> dict[st
         if owner(live.f_code.co_filename) in (Owner.PROJECT, Owner.LIBRARY):
             visible = {**live.f_globals, **live.f_locals}
             variables = {f"{live.f_code.co_name}:{name}": value for name, value in visible.items()} | variables
-            objects += filter(_has_attributes, visible.values())
-    states = [*(object.__getattribute__(holder, "__dict__") for holder in objects), *(m._buffers for m in modules)]
+            objects += (value for value in visible.values() if not issubclass(type(value), Tensor))
+    states = [*map(attributes_of, objects), *(m._buffers for m in modules)]
     members = [(f".{name}", value) for state in states for name, value in list(state.items())]
     with DisableTorchFunction():
         return {name: _layout(value) for name, value in (*variables.items(), *members) if _holds_graph(value)}
-
-
-def _has_attributes(value: object) -> bool:
-    kind = type(value)
-    return bool(kind.__dictoffset__) and not issubclass(kind, Tensor | type) and kind.__module__ != "builtins"
 
 
 def _items(value: Any) -> list[Any]:

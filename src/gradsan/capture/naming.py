@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradsan.capture import memory, stacks
 from gradsan.capture.ledgers import Write
+from gradsan.capture.reach import attributes_of
 from gradsan.diagnose.events import ModuleInfo, WriteEvent
 from gradsan.findings import TensorInfo
 from gradsan.source.owners import Owner, owner
@@ -60,8 +61,11 @@ class Names:
     def _paths(self) -> dict[int, tuple[str, Module]]:
         """Each module's path from the largest model that holds it."""
         unnamed = [("", module) for module in self._running]
-        roots = {id(root): (name, root) for name, root in (*_models_built(), *unnamed, *self._variables())}
-        trees = [list(root.named_modules(prefix=name)) for name, root in roots.values()]
+        try:
+            roots = {id(root): (name, root) for name, root in (*_models_built(), *unnamed, *self._variables())}
+            trees = [list(root.named_modules(prefix=name)) for name, root in roots.values()]
+        except Exception:  # these are the program's objects, perhaps half built; a report can do without names
+            return {}
         return {id(module): (path, module) for tree in sorted(trees, key=len) for path, module in tree}
 
     def _variables(self) -> Iterator[tuple[str, Module]]:
@@ -84,18 +88,13 @@ def _models_in(path: str, holder: object, depth: int) -> Iterator[tuple[str, Mod
     members: list[tuple[str, object]] = []
     if type(holder) in (list, tuple) and isinstance(holder, list | tuple) and len(holder) <= _LONGEST_LIST:
         members = [(f"{path}[{at}]", member) for at, member in enumerate(holder)]
-    elif _is_plain_object(holder):
-        members = [(_join(path, name), member) for name, member in object.__getattribute__(holder, "__dict__").items()]
+    elif not issubclass(type(holder), Module | Tensor):
+        members = [(_join(path, name), member) for name, member in list(attributes_of(holder).items())]
     for name, member in members:
         if _is_module(member):
             yield name, member
         elif depth > 1:
             yield from _models_in(name, member, depth - 1)
-
-
-def _is_plain_object(value: object) -> bool:
-    kind = type(value)
-    return bool(kind.__dictoffset__) and not issubclass(kind, Module | Tensor | type) and kind.__module__ != "builtins"
 
 
 def _models_built() -> list[tuple[str, Module]]:

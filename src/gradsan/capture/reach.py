@@ -1,6 +1,6 @@
 """The tensors that a function can read without being passed them: its module's state, its closure, its globals."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -77,9 +77,18 @@ def _members(parent: Any) -> list[tuple[Any, Any, Any]]:
         return _items((parent.func, parent.args, parent.keywords))
     if issubclass(kind, list | tuple | dict):
         return _items(parent) if len(parent) <= _LONGEST_CONTAINER else []
-    if kind.__module__.partition(".")[0] not in ("torch", "builtins") and kind.__dictoffset__:
-        return _members(object.__getattribute__(parent, "__dict__"))
-    return []
+    return _members(attributes_of(parent)) if str(kind.__module__).partition(".")[0] != "torch" else []
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Runs none of the object's own code. Classes, modules and functions count as having none."""
+    if type(value).__module__ == "builtins" or issubclass(type(value), type):
+        return {}
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if type(attributes) is dict else {}
 
 
 def _module_members(module: Module) -> list[tuple[Any, Any, Any]]:
@@ -95,7 +104,7 @@ def _module_members(module: Module) -> list[tuple[Any, Any, Any]]:
 
 
 def _items(container: Any) -> list[tuple[Any, Any, Any]]:
-    pairs = list(container.items()) if isinstance(container, Mapping) else enumerate(container)
+    pairs = list(dict.items(container)) if isinstance(container, dict) else enumerate(container)
     return [(container, key, value) for key, value in pairs]
 
 

@@ -1,6 +1,7 @@
 """Activation checkpointing runs a function again in backward, and never checks what the function reads."""
 
 from collections.abc import Callable
+from functools import wraps
 from sys import _getframe
 from typing import Any
 
@@ -58,7 +59,8 @@ def _end(original: Callable[..., None], hooks: Any, *error: object) -> None:
 def _begin_recomputation(original: Callable[..., None], hooks: Any, frame: Any, *args: Any) -> None:
     original(hooks, frame, *args)
     if region := getattr(frame(), _REGION, None):
-        hooks.pack_hook = transparent(_pack_recomputed, region, hooks.pack_hook)
+        # With its attributes, by which a nested checkpoint tells it from a hook of the program's.
+        hooks.pack_hook = wraps(hooks.pack_hook)(transparent(_pack_recomputed, region, hooks.pack_hook))
         hooks.unpack_hook.watches_itself = True
 
 
