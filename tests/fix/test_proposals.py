@@ -152,3 +152,9 @@ def test_a_network_that_is_named_target_and_trained_keeps_its_graph(project):
     [finding], _ = run(project.write("main.py", HEAD + textwrap.dedent(source)))
     assert "target_encoder" in finding.tensor.name
     assert not any("without a graph" in candidate.title for candidate in candidates(finding))
+
+
+def test_a_target_network_is_recognised_from_source_alone(project):
+    body = next(program for program in PROGRAMS if program.startswith("a target network that is run"))
+    project.write("main.py", version(body.partition("\n")[2], "-"))
+    assert "help: run `target_net` without a graph" in project.gradsan("check", "main.py").stdout

@@ -18,9 +18,11 @@ _STORES = re.compile(r"append|insert|push|add|store|put|extend|remember")
 
 def target_network(finding: Finding) -> Iterator[Candidate]:
     """For a network that is named as one whose weights are copied in."""
-    name = finding.tensor.name if finding.tensor else ""
+    loads = (spot.node for site in finding.writes[:1] for spot in call_chain(site, 1))
+    names = [finding.tensor.name if finding.tensor else ""]  # without a run, only the weight's own name
+    names += [aliases.key(call.func) for call in loads if isinstance(call, ast.Call)]
     is_copied_in = any(_COPIES_OR_BLENDS.search(write.op) for write in finding.writes)
-    if not (finding.saves and is_copied_in and _FROZEN_NETWORK.search(name)):
+    if not (finding.saves and is_copied_in and any(map(_FROZEN_NETWORK.search, names))):
         return
     passes = [_frozen_call(call_chain(site)) for site in finding.saves]
     network = aliases.key(passes[0].node.func).removesuffix(".forward")
