@@ -68,16 +68,21 @@ def blocks(shown: list[Mark]) -> list[list[Mark]]:
 
 
 def unshown_callers(finding: Finding, shown: list[Mark]) -> list[tuple[str, Frame]]:
-    """For events in helpers, the line of each in the innermost function that they all happen under."""
+    """For events in helpers, the outermost call that each has to itself."""
     stacks = {
         event: [frame for frame in (*sites[0].callers[::-1], sites[0]) if owner(frame.file) is Owner.PROJECT]
         for event, sites in (("saved", finding.saves), ("written", finding.writes), ("needed", finding.uses))
         if sites
     }
-    levels = zip(*stacks.values(), strict=False)
-    parting = next((frames for frames in levels if len({(frame.file, frame.line) for frame in frames}) > 1), ())
     on_show = {(mark.frame.file, mark.frame.line) for mark in shown}
-    return [pair for pair in zip(stacks, parting, strict=False) if (pair[1].file, pair[1].line) not in on_show]
+    lines = {event: [(frame.file, frame.line) for frame in stack] for event, stack in stacks.items()}
+    callers = []
+    for event, own in lines.items():
+        others = [other for other in lines.values() if other is not own]
+        depth = next((at for at in range(len(own)) if all(own[: at + 1] != other[: at + 1] for other in others)), None)
+        if others and depth is not None and own[depth] not in on_show:
+            callers.append((event, stacks[event][depth]))
+    return callers
 
 
 def _together(one: Mark, other: Mark) -> bool:
