@@ -19,6 +19,9 @@ from gradsan.diagnose.faults import bare, diagnose
 from gradsan.errors import PYTORCH_SENTENCE
 from gradsan.findings import Finding
 
+_ACCUMULATE = "torch::autograd::AccumulateGrad"
+_LOSS_SCALING_NODES = 2  # as a GradScaler or a weight adds to a loss that was computed before
+
 _confirmed: WeakValueDictionary[int, Finding] = WeakValueDictionary()
 
 
@@ -149,7 +152,3 @@ def _carried_from(call: Backward, node: graph.Node) -> Frames:
         if rebuilt and (line == stacks.identity(call.stack) or kept.root in numbers):
             return stacks.resolve(kept.stack)
     return ()
-
-
-_ACCUMULATE = "torch::autograd::AccumulateGrad"
-_LOSS_SCALING_NODES = 2  # as a GradScaler or a weight adds to a loss that was computed before
