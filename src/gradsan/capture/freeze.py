@@ -21,7 +21,7 @@ def freeze(tensor: T) -> T:
     require_supported_torch()
     stack = stacks.stack_of(sys._getframe(1))
     with quiet():
-        base = ref(tensor if tensor._base is None else tensor._base)
+        base = ref(memory.base_of(tensor))
         for part in memory.parts(tensor):
             installation.WRITES.acquire()
             ledger = ledgers.ledger_of(part.untyped_storage())

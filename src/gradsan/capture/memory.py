@@ -97,6 +97,11 @@ class Window(NamedTuple):
         return (self.offset * self.dtype.itemsize, (self.offset + span) * self.dtype.itemsize) if span else (0, 0)
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """What a view is a view of, and any other tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_same_window(tensor: Tensor, other: Tensor) -> bool:
     same_storage = is_dense(tensor) and is_dense(other) and tensor.untyped_storage() is other.untyped_storage()
     return same_storage and Window.of(tensor) == Window.of(other)

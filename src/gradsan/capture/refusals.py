@@ -44,7 +44,7 @@ def report(error: RuntimeError, target: Tensor, describe: Callable[[], Write], f
 
 
 def refuse_if_frozen(ledger: Ledger, target: Tensor, write: Write, frame: FrameType) -> None:
-    base = target if target._base is None else target._base
+    base = memory.base_of(target)
     for frozen in ledger.frozen:
         if (
             frozen.base() is base

@@ -61,11 +61,10 @@ def remember(targets: list[Tensor], operator: Operator, frame: FrameType) -> Non
     traced = tuple(Frame(line.filename, line.lineno or 0, function=line.name) for line in read)
     with quiet():
         for target in targets:
-            whole = target if target._base is None else target._base
             where = tuple(storage._cdata for storage in memory.storages(target))
             write = writes.describe(None, None, operator, frame)
             write.bumps_version = True
-            numel = whole.numel()  # comparing a symbolic one would add a guard
+            numel = memory.base_of(target).numel()  # comparing a symbolic one would add a guard
             _recent.append(Recent(write, traced, where, writes.version_of(target), type(numel) is int and numel))
 
 

@@ -110,10 +110,8 @@ def _variable(node: ast.Name, frame: Frame, callers: Sequence[Frame], trail: Tra
     position = node.lineno, node.col_offset
     bindings = _bindings(scope[-1], node.id)
     earlier = bindings[: bisect_right(bindings, position, key=_end)]
-    loops = [loop for loop in path[len(scope) :] if isinstance(loop, ast.For | ast.While)]
-    carried = (
-        [value for value in bindings[len(earlier) :] if value.lineno <= (loops[0].end_lineno or 0)] if loops else []
-    )
+    loop_end = syntax.loop_end(path)
+    carried = [value for value in bindings[len(earlier) :] if value.lineno <= loop_end] if loop_end else []
     parameter = next((arg for arg in _parameters(scope[-1]) if arg.arg == node.id), None)
     for value in reversed(earlier[-2:]):
         yield from _back(value, frame, callers, trail)

@@ -92,9 +92,7 @@ def in_one_call(save: Sequence[Frame], write: Sequence[Frame]) -> bool:
     depth = len(write) - 1
     if len(save) <= depth or save[:depth] != write[:depth] or save[depth].function != write[depth].function:
         return False
-    path = files.nodes_at(write[depth])
-    loops = [node for node in path[len(syntax.scope_path(path)) :] if isinstance(node, ast.For | ast.While)]
-    last_line = loops[0].end_lineno if loops else write[depth].end_line
+    last_line = syntax.loop_end(files.nodes_at(write[depth])) or write[depth].end_line
     return save[depth].line <= (last_line or write[depth].line)
 
 

@@ -17,13 +17,11 @@ _LONGEST_NAME = 40
 class Written:
     form: Form
     target: ast.expr | None = None  # `x` in `x[i] = y`
-    in_loop: bool = False
 
 
 def written_at(frame: Frame) -> Written:
     path = files.nodes_at(frame)
-    in_loop = any(isinstance(node, ast.For | ast.While) for node in path[len(scope_path(path)) :])
-    return Written(*_form_of(path[-1]), in_loop) if path else Written("unknown")
+    return Written(*_form_of(path[-1])) if path else Written("unknown")
 
 
 def can_write_an_array(frame: Frame) -> bool:
@@ -93,6 +91,12 @@ def scope_path(path: list[ast.AST]) -> list[ast.AST]:
     """The start of a path of nodes, down to its innermost function or the module."""
     scopes = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
     return path[: max((depth for depth, node in enumerate(path, 1) if isinstance(node, scopes)), default=0)]
+
+
+def loop_end(path: list[ast.AST]) -> int:
+    """The last line of the outermost loop around a node within its own function, or 0 if there is no loop."""
+    loops = (node for node in path[len(scope_path(path)) :] if isinstance(node, ast.For | ast.While))
+    return next((loop.end_lineno or 0 for loop in loops), 0)
 
 
 def name_of(expression: ast.expr | None) -> str:
