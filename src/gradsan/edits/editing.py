@@ -4,13 +4,14 @@ import ast
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from gradsan.edits.crossings import unchecked_crossing
 from gradsan.edits.holders.flow import Split
 from gradsan.edits.holders.project import Project
 from gradsan.edits.holders.verdict import FlagOff, other_holder
 from gradsan.model.findings import Edit, Finding, Fix
-from gradsan.source import notebooks
+from gradsan.source import aliases, notebooks
 from gradsan.source.nodes import Expression, Position, SourceNode, Statement, lines_of
 
 ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
@@ -90,7 +91,7 @@ def edits(splices: Iterable[Splice]) -> tuple[Edit, ...]:
             raise Inapplicable
         else:
             groups[-1].append(splice)
-    return tuple(map(_edit, groups))
+    return tuple(edit for edit in map(_edit, groups) if edit.new != edit.old)
 
 
 def _edit(group: Sequence[Splice]) -> Edit:
@@ -124,6 +125,20 @@ def suffix(spot: Expression, text: str) -> Splice:
     return replace(spot, f"({spot.text}){text}")
 
 
+def can_hoist(spot: SourceNode[ast.AST]) -> bool:
+    """Whether a line above its statement runs each time that it does, and sees the variables that it reads."""
+    statement = spot.statement
+    around = takewhile(lambda node: node is not statement.node, spot.outwards())
+    loops = (loop for node in around for loop in getattr(node, "generators", ()))
+    own = {aliases.key(variable) for loop in loops for variable, _ in aliases.bindings(loop)}
+    is_later_test = isinstance(statement.node, ast.While) or _is_elif(statement)
+    return not (spot.is_deferred or is_later_test or own & aliases.reads(spot.node))
+
+
+def _is_elif(statement: Statement) -> bool:
+    return isinstance(statement.node, ast.If) and statement.text.startswith("elif")
+
+
 def insert_before(statement: Statement, *lines: str) -> Splice:
     """Adds lines at the statement's own indentation."""
     if not _has_own_lines(statement):
@@ -154,7 +169,18 @@ def remove(first: Statement, last: Statement) -> Splice:
 
 def dedented(first: Statement, last: Statement) -> list[str]:
     """The statements' lines, ready to be inserted elsewhere."""
+    block = first.block
+    run = block[block.index(first.node) : block.index(last.node) + 1]
+    if any(_is_text_over_lines(first.at(part)) for node in run for part in ast.walk(node)):
+        raise Inapplicable  # another indentation would change its value
     return [line.removeprefix(first.indent) for line in whole_lines(first, last).text.split("\n")[:-1]]
+
+
+def _is_text_over_lines(spot: SourceNode[ast.AST]) -> bool:
+    node = spot.node
+    if not (isinstance(node, ast.Constant) and isinstance(node.value, str)) or isinstance(spot.parent, ast.Expr):
+        return False
+    return "\n" in node.value and node.end_lineno != node.lineno
 
 
 def wrap(first: Statement, last: Statement, header: str) -> Splice:
@@ -173,7 +199,7 @@ def indent_step(statement: Statement) -> str:
 def _has_own_lines(statement: Statement) -> bool:
     (_, left), (last, right) = statement.start, statement.end
     rest = lines_of(statement.file, last, last)[0][right:].strip()
-    return left == len(statement.indent) and (not rest or rest.startswith("#"))
+    return left == len(statement.indent) and (not rest or rest.startswith("#")) and not _is_elif(statement)
 
 
 def torch_name(spot: SourceNode[ast.AST]) -> tuple[str, list[Splice]]:

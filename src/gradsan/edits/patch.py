@@ -171,7 +171,7 @@ class Patch:
             for path, temporary_path in ready.items():
                 os.replace(temporary_path, path)
         except OSError as error:
-            raise GradsanError(f"cannot write {error.filename}: {error.strerror}") from None
+            raise GradsanError(f"cannot write {path}: {error.strerror}") from None
         finally:
             for temporary_path in ready.values():
                 Path(temporary_path).unlink(missing_ok=True)

@@ -1,7 +1,6 @@
 """Edits for a result that is computed once and meets several backward calls: make it a constant, or compute it anew."""
 
 import ast
-import re
 from collections.abc import Iterator, Sequence
 
 from gradsan.edits import detach_shapes, editing
@@ -126,7 +125,7 @@ def _without_cache(finding: Finding, carrier: Carrier) -> list[Splice]:
     if isinstance(guard, ast.If) and is_only_way and carrier.name in aliases.reads(guard.test):
         whole = store.statement.at(guard)
         body = editing.dedented(whole.at(guard.body[0]), whole.at(guard.body[-1]))
-        return [editing.replace(whole, f"\n{whole.indent}".join(body))]
+        return [editing.remove(whole, whole), insert_after(whole, *body)]
     blank = next((each for each in carrier.stores if each.is_blank and not aliases.reads(each.value.node)), None)
     if not (blank and carrier.is_cache and carrier.variable.attribute):
         raise Inapplicable
@@ -155,10 +154,17 @@ def _in_the_reader(carrier: Carrier) -> list[Splice]:
     taken = {aliases.key(node) for kind in classes for node in ast.walk(kind.node) if isinstance(node, ast.Attribute)}
     if not readers or may_have_graph or any(names[name] in taken for name in new):
         raise Inapplicable
-    value = re.sub(r"(?<![\w.])\w+\b(?!=[^=])", lambda word: names.get(word[0], word[0]), ast.unparse(store.value.node))
-    value = value if names or "\n" in store.value.text else store.value.text
+    value = _renamed(store.value.node, names) if names or "\n" in store.value.text else store.value.text
     splices = [insert_before(reader, f"{store.target} = {value}") for reader in readers]
     return splices + [insert_before(store.statement, *(f"{names[name]} = {name}" for name in new))] * bool(new)
+
+
+def _renamed(value: ast.expr, names: dict[str, str]) -> str:
+    copy = ast.parse(ast.unparse(value), mode="eval")
+    for node in ast.walk(copy):
+        if isinstance(node, ast.Name):
+            node.id = names.get(node.id, node.id)
+    return ast.unparse(copy)
 
 
 def _first_reader(method: SourceNode[ast.stmt], name: str) -> Statement | None:

@@ -70,7 +70,7 @@ def _no_tensor(splits: Iterable[Split]) -> str:
 def _own_copy(write: WriteInSource, saves: list[SourceNode[ast.AST]], method: str) -> tuple[Splice, Split]:
     root, statement = write.root, write.spot.statement
     is_argument = write.form in ("call", "flag") and not isinstance(statement.node, ast.Expr)
-    if is_argument or not aliases.can_rebind(root) or write.spot.is_deferred:
+    if is_argument or not aliases.can_rebind(root) or not editing.can_hoist(root):
         return suffix(write.target, method), Split(write.target, is_written=True)
     local_saves = [save for save in saves if save.scope is root.scope]
     if isinstance(root.node, ast.Name):  # one copy serves a whole loop that saves nothing

@@ -44,7 +44,9 @@ def _module_call(site: Site, finding: Finding) -> SourceNode[ast.Call]:
     chain = call_chain(site)
     for inner, spot in zip([None, *chain], chain, strict=False):
         call = spot.node
-        if spot.scope in scopes and isinstance(call, ast.Call) and not spot.is_deferred and _calls_module(call, inner):
+        if not (spot.scope in scopes and isinstance(call, ast.Call) and _calls_module(call, inner)):
+            continue
+        if editing.can_hoist(spot.at(call.func)):
             return spot.at(call)
     raise Inapplicable
 

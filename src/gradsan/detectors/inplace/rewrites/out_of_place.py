@@ -8,6 +8,7 @@ from gradsan.detectors.inplace.rewrites.writes import (
     all_writes_of,
     checked,
     handed_back,
+    in_place_chain,
     saves_between,
     why_private,
     writes_of,
@@ -27,7 +28,11 @@ _OPERATORS: dict[type, tuple[str, int]] = {  # with how tightly each binds
     ast.Mod: ("%", 6), ast.MatMult: ("@", 6), ast.Pow: ("**", 7),
 }  # fmt: skip
 _RANDOM = {"uniform_", "normal_", "bernoulli_", "random_", "exponential_", "geometric_", "cauchy_", "log_normal_"}
-_ONLY_IN_PLACE = _RANDOM | {"copy_", "zero_", "fill_", "fill_diagonal_", "set_", "resize_", "resize_as_", "apply_"}
+_KEEP_THE_VALUES = {"requires_grad_", "share_memory_"}
+_ONLY_IN_PLACE = {
+    *_RANDOM, *_KEEP_THE_VALUES,
+    "copy_", "zero_", "fill_", "fill_diagonal_", "set_", "resize_", "resize_as_", "apply_", "map_", "map2_",
+}  # fmt: skip
 
 
 def rewrite(finding: Finding) -> Iterator[Candidate]:
@@ -119,12 +124,15 @@ def _without_underscores(call: SourceNode[ast.Call]) -> list[Splice]:
         if not (isinstance(outer, ast.Call) and aliases.is_in_place(outer)):
             break
         call = call.at(outer)
-    chain: list[ast.Call] = []
-    for target in aliases.layers(call.node):
-        if not (isinstance(target, ast.Call) and aliases.is_in_place(target)):
-            break
-        chain.append(target)
-    splices = _first_of_chain(call.at(chain.pop()), call.at(target))
+    chain = in_place_chain(call.node)
+    while chain and called_name(chain[-1]) in _KEEP_THE_VALUES:
+        chain.pop()
+    if not (chain and (target := aliases.base_of(chain[-1]))):
+        raise Inapplicable
+    first = chain.pop()
+    if any(aliases.key(target) in aliases.reads(value) for link in chain for value in (*link.args, *link.keywords)):
+        raise Inapplicable  # as in `x.mul_(2).add_(x)`, where the second `x` is already doubled
+    splices = _first_of_chain(call.at(first), call.at(target))
     splices += [_drop_underscore(call.at(link)) for link in chain if called_name(link) not in _ONLY_IN_PLACE]
     if not isinstance(call.parent, ast.Expr):
         return splices
@@ -141,7 +149,7 @@ def _first_of_chain(call: SourceNode[ast.Call], target: Expression) -> list[Spli
         return [_drop_underscore(call)]
     if name == "copy_" and len(given) == 1 and not isinstance(target.node, ast.Name):
         return [replace(call, call.at(given[0]).text)]
-    if name in ("zero_", "fill_"):
+    if name in ("zero_", "fill_") and not call.node.keywords:
         torch, imports = editing.torch_name(call)
         arguments = ", ".join([target.text, *(call.at(value).text for value in given)])
         return [*imports, replace(call, f"{torch}.{'full' if given else 'zeros'}_like({arguments})")]
@@ -160,26 +168,35 @@ def _drop_underscore(call: SourceNode[ast.Call]) -> Splice:
 
 def _masked(write: WriteInSource, statement: ast.Assign | ast.AugAssign) -> list[Splice]:
     """`masked_fill` or `where`, if the index is an elementwise comparison of the tensor itself."""
-    target = statement.target if isinstance(statement, ast.AugAssign) else statement.targets[0]
-    if not (isinstance(target, ast.Subscript) and aliases.is_variable(target.value)):
+    target, *others = [statement.target] if isinstance(statement, ast.AugAssign) else statement.targets
+    if others or not (isinstance(target, ast.Subscript) and aliases.is_variable(target.value)):
         raise Inapplicable
     spot, tensor, value = write.spot.statement, write.target.text, statement.value
     mask = spot.at(target.slice)
     if not _is_mask_of(aliases.definition(mask) or mask, write.name):
         raise Inapplicable
-    is_number = not aliases.reads(value) - {"float", "math", "math.inf"}
-    if isinstance(statement, ast.AugAssign) and is_number:
+    if isinstance(statement, ast.AugAssign) and _is_number(value):
         chosen = _operation(spot.at(statement), tensor)
     elif isinstance(value, ast.Subscript) and aliases.key(value.slice) == aliases.key(mask.node):
         chosen = spot.at(value.value).text
         if isinstance(statement, ast.AugAssign):
             raise Inapplicable
-    elif isinstance(statement, ast.Assign) and (is_number or isinstance(value, ast.Name | ast.Attribute)):
+    elif isinstance(statement, ast.Assign) and _is_one_value(spot.at(value)):
         return [replace(spot, f"{tensor} = {tensor}.masked_fill({mask.text}, {spot.at(value).text})")]
     else:
         raise Inapplicable
     torch, imports = editing.torch_name(spot)
     return [*imports, replace(spot, f"{tensor} = {torch}.where({mask.text}, {chosen}, {tensor})")]
+
+
+def _is_number(value: ast.expr) -> bool:
+    return not aliases.reads(value) - {"float", "math", "math.inf"}
+
+
+def _is_one_value(value: Expression) -> bool:
+    """As `masked_fill` needs. A variable that this function computes may have a value for each masked element."""
+    made = (aliases.definition(value) or value).node
+    return _is_number(made) or isinstance(made, ast.Name | ast.Attribute)
 
 
 def _is_mask_of(mask: Expression, name: str) -> bool:

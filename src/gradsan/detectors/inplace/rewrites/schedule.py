@@ -17,6 +17,7 @@ from gradsan.detectors.inplace.rewrites.updates import (
     two_optimizers,
     with_inputs,
 )
+from gradsan.detectors.inplace.rewrites.writes import writes_of
 from gradsan.edits import detach_shapes, editing
 from gradsan.edits.editing import Candidate, edits, insert_after, insert_before, keyword, remove
 from gradsan.edits.timeline import Timeline, backward_calls, binds, calls, timeline_of, without_retain_graph
@@ -228,11 +229,20 @@ def write_after_backward(finding: Finding) -> Iterator[Candidate]:
     is_forward = any(index in line.feeding(line.use) for index in moved if not _is_bare(line[index].node))
     if line.runs_again(finding, range(moved.stop, line.use)) and not line.calling("step", moved):
         return  # that pass is meant to see the update
-    if first is None and not is_forward and not (made & rest and not all(_is_bare(line[i].node) for i in moved)):
-        splices = move(line, [(moved.start, moved.stop - 1)], line.use)
+    if first is not None or is_forward or (made & rest and not all(_is_bare(line[index].node) for index in moved)):
+        return
+    changed, title = edits(move(line, [(moved.start, moved.stop - 1)], line.use)), "move the update after backward"
+    if line.calling("step", moved):
         why = "the step came before its backward, so it never used this loss's gradients"
-        is_step = bool(line.calling("step", moved))
-        yield Candidate("move the update after backward", edits(splices), why * is_step, is_step, reorders=True)
+        yield Candidate(title, changed, why, by_design=True, reorders=True)
+    else:
+        yield Candidate(title, changed, reorders=True, is_guess=_loss_reads_the_write(finding, line))
+
+
+def _loss_reads_the_write(finding: Finding, line: Timeline) -> bool:
+    written = {write.name for write in writes_of(finding) if write.spot.scope is line.backward.scope}
+    later = [index for index in (*line.feeding(line.use), line.use) if index > line.writes[-1]]
+    return any(written & aliases.reads(line[index].node) for index in later)
 
 
 def _is_bare(node: ast.stmt) -> bool:

@@ -3,7 +3,6 @@
 import ast
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 from gradsan.detectors.inplace.codes import Code
 from gradsan.edits.editing import Inapplicable, Splice, insert_after
@@ -111,8 +110,17 @@ def _is_outermost(write: SourceNode[ast.AST]) -> bool:
     statement = write.statement.node
     if not isinstance(statement, ast.Expr):
         return True
-    links = takewhile(lambda n: isinstance(n, ast.Call) and aliases.is_in_place(n), aliases.layers(statement.value))
-    return write.node in (statement.value, *links)
+    return write.node in (statement.value, *in_place_chain(statement.value))
+
+
+def in_place_chain(node: ast.expr) -> list[ast.Call]:
+    """The calls in `x.mul_(a).add_(b)`, last first."""
+    chain = []
+    for layer in aliases.layers(node):
+        if not (isinstance(layer, ast.Call) and aliases.is_in_place(layer)):
+            break
+        chain.append(layer)
+    return chain
 
 
 def _names(node: ast.AST) -> set[str]:

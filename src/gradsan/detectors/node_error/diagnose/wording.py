@@ -1,5 +1,6 @@
 """The code and the headline for an error of backward, from what PyTorch's text says."""
 
+from gradsan.model.words import counted
 from gradsan.source.backward_errors import Failure, Kind
 
 _CODES = {
@@ -34,7 +35,9 @@ def headline(failure: Failure | None, op: str) -> str:
         case Kind.GRADIENT_TYPE:
             return f"the backward of {name} returns a gradient that does not fit its input"
         case Kind.GRADIENT_COUNT:
-            return f"the backward of {name} returns {got} of the {expected} values that its forward calls for"
+            return (
+                f"the backward of {name} returns {counted(int(got), 'value')}, where its forward calls for {expected}"
+            )
         case Kind.GRADIENT_FOR_NON_TENSOR:
             return f"the backward of {name} returns a gradient for {argument}, which is no tensor"
         case Kind.OPERAND_DTYPES:
