@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from gradsan.edits.crossings import unchecked_crossing
-from gradsan.edits.holders.flow import Split
 from gradsan.edits.holders.project import Project
-from gradsan.edits.holders.verdict import FlagOff, other_holder
+from gradsan.edits.holders.splits import FlagOff, Split
+from gradsan.edits.holders.verdict import other_holder
 from gradsan.model.findings import Edit, Finding, Fix
 from gradsan.source import aliases, notebooks
 from gradsan.source.nodes import Expression, Position, SourceNode, Statement, lines_of

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gradsan.edits.holders.callees import Callees, Function, Step
@@ -176,7 +177,7 @@ class _InPlaceOf(SourceNode[ast.Call]):
     def parent(self) -> ast.AST | None:
         return self.real.parent
 
-    def outwards(self):  # type: ignore[no-untyped-def]
+    def outwards(self) -> Iterator[ast.AST]:
         return self.real.outwards()
 
 

@@ -3,23 +3,16 @@
 import ast
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
 from gradsan.edits.holders.callers import Callers
-from gradsan.edits.holders.effects import Call, Effects
-from gradsan.edits.holders.flow import Flow, Split
+from gradsan.edits.holders.effects import Effects
+from gradsan.edits.holders.flow import Flow
 from gradsan.edits.holders.memory import NOTHING
 from gradsan.edits.holders.project import Project, Unshown, class_around, place
+from gradsan.edits.holders.splits import FlagOff, Split
 from gradsan.source import aliases, lineage
 from gradsan.source.nodes import FUNCTIONS, SourceNode
 from gradsan.source.syntax import parameters, passed_to
-
-
-@dataclass(frozen=True)
-class FlagOff:
-    """A module that no longer writes its input, wherever it is called."""
-
-    constructor: Call
 
 
 def other_holder(changes: Iterable[Split | FlagOff], project: Project) -> str:
@@ -51,7 +44,7 @@ def may_be_no_tensor(split: Split) -> bool:
     tensor, effects = split.tensor, Effects(Project([]))
     function = tensor.at(tensor.scope)
     flow = Flow(function, effects.of_call, [split])
-    with suppress(Unshown):  # what it has met by then is all that is known
+    with suppress(Unshown, RecursionError):  # what it has met by then is all that is known
         flow.run()
     met = flow.met.get(split, NOTHING)
     if any(part.kind in ("constant", "container") for part in met):
@@ -65,7 +58,7 @@ def may_be_no_tensor(split: Split) -> bool:
         given += lineage.assigned_to(owner, name)
     if isinstance(function.node, FUNCTIONS) and any(part.parameter == name for part in met):
         given += [default for arg, default in parameters(function.node.args) if arg.arg == name]
-        with suppress(Unshown):
+        with suppress(Unshown, RecursionError):
             given += [passed_to(function.node, call.node).get(name) for call in Callers(effects).of_function(function)]
     return any(isinstance(value, ast.Constant) for value in given)
 

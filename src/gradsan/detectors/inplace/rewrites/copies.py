@@ -15,7 +15,7 @@ from gradsan.detectors.inplace.rewrites.writes import (
 )
 from gradsan.edits import editing
 from gradsan.edits.editing import Candidate, Inapplicable, Splice, edits, insert_before, suffix
-from gradsan.edits.holders.flow import Split
+from gradsan.edits.holders.splits import Split
 from gradsan.edits.holders.verdict import may_be_no_tensor
 from gradsan.model.findings import Finding, Site
 from gradsan.source import aliases, ops

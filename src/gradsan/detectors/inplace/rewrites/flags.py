@@ -9,9 +9,8 @@ from gradsan.detectors.inplace.rewrites.out_of_place import out_of_place
 from gradsan.detectors.inplace.rewrites.writes import checked, write_at
 from gradsan.edits import editing
 from gradsan.edits.editing import Candidate, Inapplicable, Splice, edits, keyword, prefix, replace, set_keywords
-from gradsan.edits.holders.flow import Split
 from gradsan.edits.holders.project import imported_path
-from gradsan.edits.holders.verdict import FlagOff
+from gradsan.edits.holders.splits import FlagOff, Split
 from gradsan.model.findings import Finding, Site
 from gradsan.source import aliases, ops
 from gradsan.source.nodes import SourceNode, call_chain, spot_of

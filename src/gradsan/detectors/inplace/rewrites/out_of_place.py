@@ -15,7 +15,7 @@ from gradsan.detectors.inplace.rewrites.writes import (
 )
 from gradsan.edits import editing
 from gradsan.edits.editing import Candidate, Inapplicable, Splice, edits, prefix, replace, set_keywords
-from gradsan.edits.holders.flow import Split
+from gradsan.edits.holders.splits import Split
 from gradsan.model import catalogue
 from gradsan.model.findings import Finding
 from gradsan.source import aliases

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gradsan.detectors.inplace.rewrites.writes import writes_of
 from gradsan.edits import editing
 from gradsan.edits.editing import Candidate, Inapplicable, edits, replace
-from gradsan.edits.holders.flow import Split
+from gradsan.edits.holders.splits import Split
 from gradsan.model.findings import Finding
 from gradsan.source import aliases
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from gradsan.detectors.inplace.codes import Code
 from gradsan.edits.editing import Inapplicable, Splice, insert_after
-from gradsan.edits.holders.flow import Split
-from gradsan.edits.holders.verdict import FlagOff
+from gradsan.edits.holders.splits import FlagOff, Split
 from gradsan.model.findings import Finding, Site
 from gradsan.source import aliases
 from gradsan.source.name_hints import Hint, suggests
