@@ -221,6 +221,15 @@ def test_a_second_choice_is_shown_if_it_was_tested(project):
     ]
 
 
+def test_an_edit_that_mends_two_faults_is_shown_once(project):
+    file = project.write("m.py", "a.step()\nb.step()\nbackward()")
+    fix = Fix("step last", (Edit(file, 3, ("backward()",), ("backward()", "step()")),), unsafe="it moves")
+    fixes = {"a.step()": fix, "b.step()": fix, "backward()": replace(fix, unsafe="another reason")}
+    text = plain_text([fault(writes=[at(file, line)], fixes=[each]) for line, each in fixes.items()])
+    assert [text.count(part) for part in ("+ step()", "it moves", "another reason")] == [1, 1, 1]
+    assert text.count("help: step last (the edit shown above for m.py:1)") == 2
+
+
 def test_of_many_events_the_cause_and_the_last_are_kept(project):
     file = project.write("m.py", "".join(f"step_{number}()\n" for number in range(10)))
     events = [at(file, f"step_{number}()", label=f"event {number}") for number in range(10)]
@@ -256,3 +265,10 @@ def test_fix_is_promised_only_where_it_can_compare(project, observed, is_applied
     fix = Fix("write it out of place", (Edit(main, 1, ("x += 1",), ("x = x + 1",)),))
     text = plain_text([fault(writes=[at(main, "x += 1")], fixes=[fix], observed=observed)])
     assert ("checks and applies" in text, "--pick 2" in text) == (is_applied, not is_applied)
+
+
+@pytest.mark.parametrize("code", ["freed-graph", "transform-write"])
+def test_no_measurement_is_promised_where_the_original_stops(project, code):
+    main = project.write("main.py", "x += 1")
+    fix = Fix("edit it", (Edit(main, 1, ("x += 1",), ("x = x + 1",)),), unsafe="it changes training")
+    assert "(`gradsan fix` tries this;" in plain_text([Finding(code, "", [at(main, "x += 1")], fixes=[fix])])

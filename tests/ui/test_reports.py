@@ -110,3 +110,18 @@ def test_a_recomputation_that_differs_for_another_reason_blames_no_log():
     with pytest.raises(RuntimeError, match="different metadata"), gradsan.watch() as watcher:
         checkpoint(block, torch.ones(2, requires_grad=True), use_reentrant=False).sum().backward()
     assert "checkpoint-cache" not in [finding.code for finding in watcher.findings]
+
+
+def test_a_function_that_returns_too_many_gradients():
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, grad
+
+    with pytest.raises(RuntimeError, match="number of gradients"), gradsan.watch() as watcher:
+        Twice.apply(torch.ones(2, requires_grad=True)).sum().backward()
+    assert watcher.findings[0].message == "the backward of `Twice` returns 2 values, where its forward calls for 1"

@@ -3,7 +3,6 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain as flattened
 
 from gradsan.edits import editing, sums
 from gradsan.edits.carriers import Carrier, carriers_of, listed, reads_of
@@ -35,7 +34,7 @@ def cut(finding: Finding) -> Iterator[Candidate]:
     splices = [
         *(splice for carrier in stored for splice in detached_at(carrier.stores, carrier.variable)),
         *(sums.reset(carrier, chain) for carrier in afresh),
-        *flattened.from_iterable(_detached_after_step(family, chain) for family in _families(states)),
+        *(splice for family in _families(states) for splice in _detached_after_step(family, chain)),
     ]
     parts = (
         (states, "detach {} after each step", _TRUNCATION),
@@ -88,9 +87,8 @@ def _families(carriers: list[Carrier]) -> list[list[Carrier]]:
     families: defaultdict[object, list[Carrier]] = defaultdict(list)
     for carrier in sorted(carriers, key=lambda carrier: carrier.variable.path):
         variable = carrier.variable
-        families[(variable.model, variable.classes) if variable.model and variable.classes else variable.path].append(
-            carrier
-        )
+        key = (variable.model, variable.classes) if variable.model and variable.classes else variable.path
+        families[key].append(carrier)
     return list(families.values())
 
 

@@ -8,12 +8,13 @@ from gradsan.edits.carriers import Carrier, carriers_of, listed, reads_of
 from gradsan.edits.editing import Candidate, Inapplicable, Splice, insert_after, insert_before
 from gradsan.edits.steps import Step, cutting, runs_once
 from gradsan.edits.stores import classes_of
-from gradsan.edits.timeline import backward_calls, binds, calls, feeding
+from gradsan.edits.timeline import backward_calls, binds, calls, feeding, statements_above
 from gradsan.model.findings import Finding
 from gradsan.source import aliases
 from gradsan.source.nodes import FUNCTIONS, SourceNode, Statement, call_chain
+from gradsan.source.syntax import called_name
 
-_MOST_RECOMPUTED = 8  # statements
+MOST_RECOMPUTED = 8  # statements
 
 
 def _reused(finding: Finding) -> tuple[list[Carrier], SourceNode[ast.AST]]:
@@ -72,9 +73,8 @@ def _in_each_step(finding: Finding, carrier: Carrier) -> list[Splice]:
 
 
 def _makes_a_leaf(call: ast.Call) -> bool:
-    return editing.keyword(call, "requires_grad") is not None or aliases.key(call.func).endswith(
-        ("Parameter", "requires_grad_")
-    )
+    has_flag = editing.keyword(call, "requires_grad") is not None
+    return has_flag or called_name(call).endswith(("Parameter", "requires_grad_"))
 
 
 def recomputed(finding: Finding, step: Step, since: Statement, before: Statement) -> list[Splice]:
@@ -90,7 +90,7 @@ def recomputed(finding: Finding, step: Step, since: Statement, before: Statement
     for statement in stale:
         given |= _free_reads(statement) - made
         made |= binds(statement.node)
-    if not stale or len(stale) > _MOST_RECOMPUTED or any(_makes_a_leaf(c) for s in stale for c in calls(s.node, "")):
+    if not stale or len(stale) > MOST_RECOMPUTED or any(_makes_a_leaf(c) for s in stale for c in calls(s.node, "")):
         raise Inapplicable
     last = since.end if before.is_in(since.node) else before.start
     statements = (step.call.at(node) for node in step.call.scope_nodes() if isinstance(node, ast.stmt))
@@ -146,7 +146,7 @@ def _in_the_reader(carrier: Carrier) -> list[Splice]:
     readers = [reader for method in methods if (reader := _first_reader(method, store.target))]
     own = {getattr(node, "arg", "") for node in ast.walk(made_in)} | binds(made_in)
     inputs = sorted(name for name in aliases.reads(store.value.node) & own - {"self"} if name.isidentifier())
-    above = store.statement.block[: store.statement.block.index(store.statement.node)]
+    above = statements_above(store.statement)
     may_have_graph = any("self" in aliases.reads(above[index]) for index in feeding(above, set(inputs)))
     kept = {aliases.key(value): aliases.key(target) for node in above for target, value in aliases.bindings(node)}
     names = {name: kept[name] if kept.get(name, "").startswith("self.") else f"self.{name}" for name in inputs}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gradsan.edits.editing import Candidate, Inapplicable, Splice, edits
-from gradsan.edits.timeline import calls, feeding, inputs, without_retain_graph
+from gradsan.edits.timeline import calls, feeding, inputs, statements_above, without_retain_graph
 from gradsan.source import aliases
 from gradsan.source.nodes import LOOPS, SourceNode, Statement
 from gradsan.source.syntax import called_name
@@ -27,7 +27,7 @@ class Step:
         made_by: list[Statement] = []
         read_first: dict[ast.AST, set[str]] = {}
         for statement in self.levels:
-            above = statement.block[: statement.block.index(statement.node)]
+            above = statements_above(statement)
             made_by[:0] = (statement.at(above[index]) for index in feeding(above, wanted))
             wanted = inputs(above, wanted)
             if isinstance(loop := statement.parent, ast.For):

@@ -3,15 +3,22 @@
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from gradsan.edits.carriers import Carrier
 from gradsan.edits.editing import Candidate, Inapplicable, Splice, insert_after, insert_before
 from gradsan.edits.steps import Step, cutting
 from gradsan.edits.stores import Store, stores_of, stores_of_local
-from gradsan.edits.timeline import backward_calls, binds, calls, inputs, loss_names
+from gradsan.edits.timeline import backward_calls, binds, calls, inputs, loss_names, statements_above
 from gradsan.model.findings import Finding
 from gradsan.source import aliases
 from gradsan.source.nodes import SourceNode, Statement
+
+
+class ContinuedSum(NamedTuple):
+    backward: SourceNode[ast.AST]  # the earlier one
+    adding: Statement
+    blank: Store  # the sum's first value
 
 
 def between_passes(finding: Finding) -> Iterator[Candidate]:
@@ -24,8 +31,8 @@ def between_passes(finding: Finding) -> Iterator[Candidate]:
             yield from cutting(f"start `{blank.target}` afresh", [reset], first, why)
 
 
-def continued_sum(second: SourceNode[ast.AST]) -> tuple[SourceNode[ast.AST], Statement, Store] | None:
-    """The backward above this one that had the same loss, the statement that then adds to it, and its first value."""
+def continued_sum(second: SourceNode[ast.AST]) -> ContinuedSum | None:
+    """Finds a backward above this one that had the same loss, which was then added to."""
     above = (second.at(call) for call in calls(second.scope, "backward") if second.at(call).end <= second.start)
     first = max((call for call in above if call.scope is second.scope), key=lambda call: call.start, default=None)
     if first is None:
@@ -35,14 +42,13 @@ def continued_sum(second: SourceNode[ast.AST]) -> tuple[SourceNode[ast.AST], Sta
         adding = [statement for statement in since if name in binds(statement.node)]
         blank = next((store for store in stores_of_local(name, second) if store.is_blank), None)
         if adding and blank and name in inputs([statement.node for statement in since], {name}):
-            return first, adding[0], blank
+            return ContinuedSum(first, adding[0], blank)
     return None
 
 
 def is_recurrence(carrier: Carrier, store: Store) -> bool:
     """Whether what is stored is computed from the container itself, as in `states.append(cell(states[-1]))`."""
-    above = store.statement.block[: store.statement.block.index(store.statement.node)]
-    return carrier.name in inputs(above, aliases.reads(store.value.node))
+    return carrier.name in inputs(statements_above(store.statement), aliases.reads(store.value.node))
 
 
 def collects_terms(carrier: Carrier) -> bool:

@@ -134,6 +134,12 @@ def calls(node: ast.AST, ending: str) -> Iterator[ast.Call]:
     return (part for part in ast.walk(node) if isinstance(part, ast.Call) and called_name(part).endswith(ending))
 
 
+def statements_above(spot: SourceNode[ast.AST]) -> list[ast.stmt]:
+    """Those before its own in the same block."""
+    block = spot.block
+    return block[: block.index(spot.statement.node)]
+
+
 def subject(call: ast.Call) -> ast.expr | None:
     """`opt` in `opt.step()` and `scaler.step(opt)`, or `loss` in `loss.backward()` and `fabric.backward(loss)`."""
     own = receiver(call)

@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 
 FORMAT_VERSION = 1
 
+Confidence = Literal["observed", "high", "medium", "low"]  # surest first
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -40,6 +42,11 @@ class Site(Frame):
     def place(self) -> Hashable:
         """Equal for repeats of one event: the same line of the user's, and the same library line below it."""
         return self.file, self.line, self.innermost.file, self.innermost.line, self.innermost.column
+
+    @classmethod
+    def at(cls, frame: Frame, label: str, op: str = "") -> Self:
+        """For a span that was read from the source, and so has no callers."""
+        return cls(**vars(frame), label=label, op=op, stack=(frame,))
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -106,7 +113,7 @@ class Finding:
     backward: int = 0  # the process's first backward call that met it, from 1; for a refused write, the calls before
     count: int = 1  # backward calls that met it, or repeats in a log
     ranks: list[int] = field(default_factory=list)
-    confidence: Literal["observed", "high", "medium", "low"] = "observed"
+    confidence: Confidence = "observed"
     # For a fault in a model's state, what held a graph at the backward. Keys are `function:variable` or `.attribute`,
     # and values a layout from the outside in, such as `tensor`, `list tuple tensor` or `other`.
     graph_holders: dict[str, str] | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 
 from gradsan.model import catalogue
-from gradsan.model.findings import Edit, Finding, Fix, Report, TensorInfo
+from gradsan.model.findings import Edit, Finding, Fix, Report, Site, TensorInfo
 from gradsan.render import cells, live, paths
 from gradsan.render.marks import Mark, chosen, marks, unshown_callers
 from gradsan.render.snippets import LEAD_IN, Gutter, clipped, last_line, snippets
@@ -19,9 +19,12 @@ _LEFT_OUT = {"origins": "also set up at", "saves": "also saved at", "writes": "a
 _LISTED_PLACES = 8
 _DIFF_LINES = 12
 
+_Printed = dict[tuple[Edit, ...], tuple[Fix, Site]]  # each edit that the report has shown, and for which line
+
 
 def render(report: Report, *, colour: bool = False) -> str:
-    lines = [line for finding in report.findings for line in (*_finding(finding), [])]
+    printed: _Printed = {}
+    lines = [line for finding in report.findings for line in (*_finding(finding, printed), [])]
     return joined([*lines, *closing(report)], colour=colour)
 
 
@@ -29,7 +32,7 @@ def plain_text(findings: Iterable[Finding]) -> str:
     return render(cells.by_cell(Report(list(findings)))).rstrip("\n")
 
 
-def _finding(finding: Finding) -> Iterator[Line]:
+def _finding(finding: Finding, printed: _Printed) -> Iterator[Line]:
     shown = list(marks(finding, _SITE_LIMITS))
     edits = [edit for _, fix in choices(finding) for edit in fix.edits]
     ends = [edit.line + max(len(edit.old), len(edit.new)) - 1 for edit in edits]
@@ -38,8 +41,18 @@ def _finding(finding: Finding) -> Iterator[Line]:
     yield from snippets(shown, gutter)
     for topic, text in _notes(finding, shown):
         yield from _note(topic, text, gutter)
+    primary_file = next((mark.frame.file for mark in shown if mark.primary), "")
     for word, fix in choices(finding):
-        yield from _fix(word, fix, finding, next((mark.frame.file for mark in shown if mark.primary), ""), gutter)
+        if fix.edits in printed:
+            earlier, site = printed[fix.edits]
+            yield from _help(word, f"{fix.title} (the edit shown above for {paths.shown(site.file)}:{site.line})")
+            yield from () if fix == earlier else _remarks(fix, gutter)
+            continue
+        if fix.edits and finding.primary:
+            printed[fix.edits] = fix, finding.primary
+        yield from _help(word, fix.title + _how_to_apply(fix, finding))
+        yield from _edits(fix, primary_file, gutter)
+        yield from _remarks(fix, gutter)
     if not finding.fixes:
         yield from _help("help", catalogue.entry(finding.code).advice)
 
@@ -89,8 +102,7 @@ def _wrapped(text: str, width: int) -> list[str]:
     return [part for line in text.split("\n") for part in wrapper.wrap(printable(line))] or [""]
 
 
-def _fix(word: str, fix: Fix, finding: Finding, primary_file: str, gutter: Gutter) -> Iterator[Line]:
-    yield from _help(word, fix.title + _how_to_apply(fix, finding))
+def _edits(fix: Fix, primary_file: str, gutter: Gutter) -> Iterator[Line]:
     diff: list[Line] = []
     file, shift = primary_file, 0
     for edit in sorted(fix.edits, key=lambda edit: (edit.file != primary_file, edit.file, edit.line)):
@@ -99,9 +111,12 @@ def _fix(word: str, fix: Fix, finding: Finding, primary_file: str, gutter: Gutte
             diff.append([(" " * gutter.width + "::: ", Style.FRAME), (paths.shown(file), Style.PLAIN)])
         diff += _diff(edit, shift, gutter)
         shift += len(edit.new) - len(edit.old)
-    yield from diff[:_DIFF_LINES] if len(diff) > _DIFF_LINES + 1 else diff
     if len(diff) > _DIFF_LINES + 1:
-        yield [(f"... and {len(diff) - _DIFF_LINES} more lines", Style.FRAME)]
+        diff[_DIFF_LINES:] = [[(f"... and {len(diff) - _DIFF_LINES} more lines", Style.FRAME)]]
+    yield from diff
+
+
+def _remarks(fix: Fix, gutter: Gutter) -> Iterator[Line]:
     if fix.unsafe:
         yield from _note("caution", fix.unsafe, gutter)
     if fix.verdict != "untested" and fix.evidence:
@@ -115,10 +130,11 @@ def _how_to_apply(fix: Fix, finding: Finding) -> str:
         return ""  # `gradsan fix` can run neither a live session nor pasted code
     if any(owner(edit.file) is not Owner.PROJECT for edit in fix.edits):
         return " (in the package; `gradsan fix` checks this and gives the patch)"
+    entry = catalogue.entry(finding.code)
+    if finding.observed.get("ends_the_run") or entry.detector != "inplace" or (fix.unsafe and entry.group == "refused"):
+        return " (`gradsan fix` tries this; `--pick 2` applies it)"  # the original has no numbers to compare with
     if fix.unsafe:
         return " (`gradsan fix` measures this; `--pick 2` applies it)"
-    if finding.observed.get("ends_the_run") or catalogue.entry(finding.code).detector != "inplace":
-        return " (`gradsan fix` tries this; `--pick 2` applies it)"  # the original has no numbers to verify it by
     return " (`gradsan fix` checks and applies this)"
 
 

@@ -66,18 +66,12 @@ def diagnose(fault: SecondBackward) -> Finding:
     cure = _cure(fault, carried, second) if freed else Cure.UNKNOWN
 
     named = carried if cure in _OF_CARRIERS else [carriers.best_known(names) for names in shared if names] or carried
-    stored = [_site(each.store.statement, _stored_label(each, cure)) for each in named if each.store]
-    stored = list({site.place: site for site in stored}.values())
-    before = _uses(first, shared, "the first loss takes it here") if cure is Cure.DETACH_IN_FIRST else []
-    after = _uses(second, shared, "the second loss takes it here") if not fault.repeats and not before else []
-    if cure is Cure.RESTART_SUM and (continued := sums.continued_sum(second[0])):
-        stored, after = [], [_site(continued[1], "adds to the loss that was backpropagated")]
-    if cure is Cure.KEEP_GRAPH:
-        after = []
-    elif cure is Cure.COMPUTE_AGAIN:
-        after = after[-1:]  # the nearest to the loss; an earlier one may only draw a sample from it
     if freed and used and freed.place == used.place and fault.freed_at == fault.used_at:
         freed = replace(freed, label=f"its earlier run {freed.label}")
+    stored = [_site(each.store.statement, _stored_label(each, cure)) for each in named if each.store]
+    stored = [] if cure is Cure.RESTART_SUM else list({site.place: site for site in stored}.values())
+    before = _uses(first, shared, "the first loss takes it here") if cure is Cure.DETACH_IN_FIRST else []
+    after = [] if before or fault.repeats else _in_second_loss(cure, second, shared)
     finding.events = [*stored, *before, *filter(None, [freed]), *after]
     to_change = stored if cure in _OF_CARRIERS else [] if cure is Cure.KEEP_GRAPH else [*before, *after] or stored
     finding.causes = to_change or [*filter(None, [freed])] or finding.uses
@@ -142,13 +136,22 @@ def _stored_label(carrier: Carrier, cure: Cure) -> str:
     return f"`{carrier.shown}` {verb} here, with its graph"
 
 
+def _in_second_loss(
+    cure: Cure, chain: Sequence[SourceNode[ast.AST]], shared: Sequence[Sequence[Carrier]]
+) -> list[Site]:
+    if cure is Cure.RESTART_SUM and (continued := sums.continued_sum(chain[0])):
+        return [_site(continued.adding, "adds to the loss that was backpropagated")]
+    uses = [] if cure is Cure.KEEP_GRAPH else _uses(chain, shared, "the second loss takes it here")
+    # Only the nearest to the loss is computed again; an earlier one may only draw a sample from it.
+    return uses[-1:] if cure is Cure.COMPUTE_AGAIN else uses
+
+
 def _uses(chain: Sequence[SourceNode[ast.AST]], shared: Sequence[Sequence[Carrier]], label: str) -> list[Site]:
     return [_site(use, label) for names in shared for use in carriers.uses_in_loss(chain, names)]
 
 
 def _site(spot: SourceNode[ast.expr | ast.stmt], label: str) -> Site:
-    frame = carriers.frame_of(spot)
-    return Site(**vars(frame), label=label, stack=(frame,))
+    return Site.at(carriers.frame_of(spot), label)
 
 
 def _about_retaining(fault: SecondBackward, cure: Cure) -> str:

@@ -73,7 +73,7 @@ class Op:
     leaf: "Leaf | None" = None
     is_function: bool = False  # a custom Function, whose saves may be anything
     is_derived: bool = False  # an earlier backward made it, with `create_graph`
-    is_last_walked = False  # the graph is too large, and goes on below it
+    is_last_walked: bool = False  # the graph is too large, and goes on below it
 
     def edges(self) -> Iterator[tuple[int, "Op"]]:
         return ((at, op) for at, op in enumerate(self.inputs) if op)

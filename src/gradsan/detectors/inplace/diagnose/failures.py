@@ -20,9 +20,8 @@ _Store = tuple[SourceNode[ast.AST], ast.expr]  # what stores, and the variable t
 
 def dropped_hook(write: WriteEvent, hooked_at: Frames, used_at: Frames) -> Finding:
     name, module = syntax.name_of(write.target), origins.in_place_module(write)
-    site = origins.write_site(
-        write, f"{f'{module.type} writes it' if module else 'written'} here, which drops the hook"
-    )
+    label = f"{module.type} writes it" if module else "written"
+    site = origins.write_site(write, f"{label} here, which drops the hook")
     finding = Finding(
         Code.DROPPED_HOOK,
         f"writing to {f'`{name}`' if name else 'a view'} drops the hook by which FSDP gathers weights for backward",
@@ -150,4 +149,4 @@ def _puts_an_argument(store: _Store) -> bool:
 def _site(spot: SourceNode[ast.AST]) -> Site:
     statement = spot.statement.node
     frame = files.frame_of(spot.file, statement, syntax.function_at(spot.file, statement.lineno))
-    return Site(**vars(frame), label="each run adds to it here", stack=(frame,))
+    return Site.at(frame, "each run adds to it here")

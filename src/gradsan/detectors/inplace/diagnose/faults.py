@@ -34,18 +34,11 @@ def diagnose(fault: Fault) -> Finding:
     code = causes.code_of(fault, shares)
     variable = "" if fault.tensor and fault.tensor.name else syntax.name_of(target)
     subject = shares.argument if code == Code.ARGUMENT_WRITE and "." not in variable else variable
-    saves = (
-        []
-        if fault.holder is SavedBy.ENGINE
-        else origins.sites_of(fault.saved_at, wording.save_label(fault), wording.saver(fault))
-    )
-    inner = origins.sites_of(fault.saved_again_at, "and its gradient is computed from it here")
-    saves += [site for site in inner if all((site.file, site.line) != (known.file, known.line) for known in saves)]
     finding = Finding(
         code,
         wording.headline(code, fault, subject, writer[-1].function if writer else "", sharing.kinds_in(target)),
         write_sites,
-        saves,
+        _save_sites(fault),
         _origins(code, fault),
         uses=origins.sites_of(fault.used_at, wording.use_label(fault)),
         tensor=fault.tensor,
@@ -78,6 +71,14 @@ def bare(fault: Fault, error: Exception) -> Finding:
     notes = {"gradsan": f"the diagnosis failed with {error!r}"}
     saves, uses = origins.sites_of(fault.saved_at, ""), origins.sites_of(fault.used_at, "")
     return Finding(code, message, writes, saves, uses=uses, tensor=fault.tensor, notes=notes, silent=fault.silent)
+
+
+def _save_sites(fault: Fault) -> list[Site]:
+    saves = []
+    if fault.holder is not SavedBy.ENGINE:
+        saves = origins.sites_of(fault.saved_at, wording.save_label(fault), wording.saver(fault))
+    inner = origins.sites_of(fault.saved_again_at, "and its gradient is computed from it here")
+    return saves + [site for site in inner if all((site.file, site.line) != (each.file, each.line) for each in saves)]
 
 
 def _write_sites(fault: Fault) -> list[Site]:
@@ -127,7 +128,7 @@ def _origins(code: Code, fault: Fault) -> list[Site]:
         elif write.modules and write.modules[0].type == "DistributedDataParallel":
             sites += origins.constructor(write.modules[0], near, "broadcasts the buffers at each forward")
     for name, frame in list(fault.carriers.items())[:_MOST_CARRIERS] if code == Code.STALE_GRAPH else ():
-        sites.append(Site(**vars(frame), label=f"`{name}` carries the graph into the next step", stack=(frame,)))
+        sites.append(Site.at(frame, f"`{name}` carries the graph into the next step"))
     if code == Code.STALE_GRAPH and fault.carried_from != fault.used_at:
         sites += origins.sites_of(fault.carried_from, "this earlier backward kept the graph")
     return list({site.place: site for site in sites}.values())

@@ -88,7 +88,7 @@ def inference(refusal: Refusal) -> list[Site]:
     if made:
         (link, opener), label = made[0], "every tensor made under this is an inference tensor"
         is_sure = all(other is link for other, _ in made)
-        block = Site(**vars(opener), label=label, op="inference_mode", stack=(opener,))
+        block = Site.at(opener, label, "inference_mode")
         return [_site(link, f"it {'is' if is_sure else 'may be'} made here, under inference mode"), block]
     later = [link for link in links if not _is_in_constructor(link.frame)]  # as when a trainer validates
     return [_site(link, "it may have been made here") for link in later or links][:_MOST_SHOWN]
@@ -133,4 +133,4 @@ def _is_in_constructor(frame: Frame) -> bool:
 
 def _site(link: Link, label: str) -> Site:
     frame = replace(link.frame, function=link.frame.function or syntax.function_at(link.frame.file, link.frame.line))
-    return Site(**vars(frame), label=label, op=link.name, stack=(frame,))
+    return Site.at(frame, label, link.name)

@@ -18,9 +18,8 @@ def sites_of(frames: Frames, label: str, op: str = "") -> list[Site]:
 
 def write_site(write: WriteEvent, label: str) -> Site | None:
     frames = write.frames
-    if frames and (
-        write.channel is Channel.OUTSIDE or (not frames[-1].column and frames[-1] in shown(frames))
-    ):  # only the line is known
+    knows_only_the_line = frames and not frames[-1].column and frames[-1] in shown(frames)
+    if knows_only_the_line or (frames and write.channel is Channel.OUTSIDE):
         frames = (*frames[:-1], _statement_at(frames[-1]))
     module = write.modules[0] if write.modules else ModuleInfo("")
     return site_of(frames, label=label, op=write.op, module=module.path, module_type=module.type)
@@ -84,11 +83,8 @@ def _found_in_source(module: ModuleInfo, near: Frames, setting: str) -> Frames:
         scope = lineage.scope_of(attribute, frames[-1]) if attribute == called and file == frames[-1].file else None
         assigned = lineage.assigned_to(scope or tree, attribute)
         if likely := [call for call in made if call in assigned] or made:
-            return (
-                (files.frame_of(file, likely[0], syntax.function_at(file, likely[0].lineno)),)
-                if len(likely) == 1
-                else ()
-            )
+            frame = files.frame_of(file, likely[0], syntax.function_at(file, likely[0].lineno))
+            return (frame,) if len(likely) == 1 else ()
     return ()
 
 
@@ -103,11 +99,12 @@ def rebindings(name: str, near: Frames, label: str) -> list[Site]:
     sites = []
     for file, tree in calls.trees(near[::-1]):
         for node in ast.walk(tree):
-            stored = isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store)
-            if stored and name == getattr(node, "attr", getattr(node, "id", "")):
-                frame = files.frame_of(file, node)  # type: ignore[arg-type]
+            if not (isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store)):
+                continue
+            if name == (node.id if isinstance(node, ast.Name) else node.attr):
+                frame = files.frame_of(file, node)
                 if _can_rebind(node, syntax.scope_path(files.nodes_at(frame))[-1], near):
-                    sites.append(Site(**vars(frame), label=label, stack=(frame,)))
+                    sites.append(Site.at(frame, label))
     return sorted(sites, key=lambda site: (site.file, site.line))
 
 

@@ -22,8 +22,7 @@ class _Kind(NamedTuple):
 
 
 def _hook(refusal: Refusal) -> list[Site]:
-    site = site_of(refusal.hooked_at, label="this hook wraps the module's inputs and outputs in views")
-    return [site] if site else []
+    return origins.sites_of(refusal.hooked_at, "this hook wraps the module's inputs and outputs in views")
 
 
 def _transform(refusal: Refusal) -> list[Site]:
@@ -157,8 +156,7 @@ def frozen(write: WriteEvent, tensor: TensorInfo, frozen_at: Frames) -> Finding:
     finding = _finding(
         Code.FROZEN_WRITE, "{name} is written, and shares memory with a frozen tensor", write, tensor, ""
     )
-    site = site_of(frozen_at, label="frozen here")
-    finding.origins += [site] if site else []
+    finding.origins = origins.sites_of(frozen_at, "frozen here")
     return finding
 
 

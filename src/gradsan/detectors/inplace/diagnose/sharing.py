@@ -27,6 +27,7 @@ class Sharing:
     written: Trail = ()
     saved: Trail = ()
     common: str = ""
+    meets: bool = False  # the source shows that tensor
 
     def has(self, kind: Kind) -> bool:
         return any(link.kind == kind for link in self.written)
@@ -59,7 +60,7 @@ class Sharing:
             main = next((link for link in on_line[::-1] if link.kind != "view"), on_line[-1])
             if place not in shown or main.kind == "call":
                 label = _MEANS.get(main.kind, f"a view ({_steps(tuple(on_line))})").replace("{name}", main.name)
-                sites.append(Site(**vars(main.frame), label=label, op=main.name, stack=(main.frame,)))
+                sites.append(Site.at(main.frame, label, main.name))
         return sites
 
 
@@ -83,25 +84,22 @@ def between(
         scope = syntax.scope_path(files.nodes_at(write[-1]))
         own_nodes = set(ast.walk(scope[-1])) if len(scope) > 1 else set()
         saved = {identity: trail for identity, trail in saved.items() if identity not in own_nodes}
-    options = []
-    for trail in lineage.trails(target, write):
-        meeting = next(((at, saved[link.identity]) for at, link in enumerate(trail) if link.identity in saved), None)
-        if meeting and _is_plausible(trail[: meeting[0]], is_output):
-            at, other = meeting
-            own = trail[:at]
-            names = [link.name for link in trail[: at + 1] if link.kind == "name" and link.name]
-            options.append((True, Sharing(own[::-1], other[::-1], names[-1] if names else "")))
-        else:
-            options.append(
-                (False, Sharing(tuple(link for link in lineage.certain(trail) if link.kind != "call")[::-1]))
-            )
-    met, best = max(
-        options, key=lambda option: (any(map(option[1].has, expected)), option[0], not _guesses(option[1].written))
-    )
-    if not met:  # without a meeting, only what capture confirms is known to lie between the two
-        confirmed = [at for at, link in enumerate(best.written) if link.kind in (*expected, "argument")]
-        return Sharing(best.written[confirmed[0] :] if confirmed else ())
-    return best
+    options = [_along(trail, saved, is_output) for trail in lineage.trails(target, write)]
+    best = max(options, key=lambda each: (any(map(each.has, expected)), each.meets, not _guesses(each.written)))
+    if best.meets:
+        return best
+    # Without a meeting, only what capture confirms is known to lie between the two.
+    confirmed = [at for at, link in enumerate(best.written) if link.kind in (*expected, "argument")]
+    return Sharing(best.written[confirmed[0] :] if confirmed else ())
+
+
+def _along(trail: Trail, saved: dict[object, Trail], is_output: bool) -> Sharing:
+    """What one trail of the written tensor shows: up to where it meets the saved one's, or else all that is certain."""
+    at = next((at for at, link in enumerate(trail) if link.identity in saved), None)
+    if at is None or not _is_plausible(trail[:at], is_output):
+        return Sharing(tuple(link for link in lineage.certain(trail) if link.kind != "call")[::-1])
+    names = [link.name for link in trail[: at + 1] if link.kind == "name" and link.name]
+    return Sharing(trail[:at][::-1], saved[trail[at].identity][::-1], names[-1] if names else "", meets=True)
 
 
 def in_one_call(save: Sequence[Frame], write: Sequence[Frame]) -> bool:

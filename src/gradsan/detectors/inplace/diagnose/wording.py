@@ -45,10 +45,7 @@ _HEADLINES = {
 # For a write whose own expression makes the alias, as in `x.t().mul_(2)`, so that the variable is not the alias.
 _INLINE_HEADLINES: dict[tuple[Code, Kind], str] = {
     (Code.WRITE_THROUGH_VIEW, "view"): "writing to a view of {name} overwrites a tensor that backward needs",
-    (
-        Code.WRITE_THROUGH_DETACH,
-        "detach",
-    ): "writing to {name} through `detach()` overwrites what backward needs",
+    (Code.WRITE_THROUGH_DETACH, "detach"): "writing to {name} through `detach()` overwrites what backward needs",
 }
 # Nodes that are named after a kernel, and not after what was called.
 _CALLED_AS = {
@@ -65,6 +62,7 @@ _OPERANDS = ("mat2", "other", "vec", "batch1", "batch2", "tensor1", "tensor2")
 
 
 def headline(code: Code, fault: Fault, variable: str, function: str, inline: Collection[Kind]) -> str:
+    """The finding's message. `function` is the one that writes, and `inline` is as from `sharing.kinds_in`."""
     tensor = fault.tensor
     if tensor and tensor.name:
         name = f"{tensor.kind} `{tensor.name}`"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gradsan.detectors.inplace.rewrites.writes import writes_of
 from gradsan.edits import editing
 from gradsan.edits.editing import Candidate, Inapplicable, Splice, edits
+from gradsan.edits.holders.project import class_around
 from gradsan.model.findings import Finding
 from gradsan.source import aliases
 from gradsan.source.nodes import FUNCTIONS, SourceNode, spot_of
@@ -39,7 +40,7 @@ def pass_state(finding: Finding) -> Iterator[Candidate]:
 
 
 def _class_of(spot: SourceNode[ast.AST]) -> ast.ClassDef:
-    if found := next((node for node in spot.outwards() if isinstance(node, ast.ClassDef)), None):
+    if found := class_around(spot):
         return found
     raise Inapplicable
 

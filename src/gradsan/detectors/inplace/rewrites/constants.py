@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gradsan.edits.detach_shapes import without_graph
 from gradsan.edits.editing import Candidate, Inapplicable, edits
 from gradsan.edits.steps import cutting
-from gradsan.edits.timeline import calls, feeding, timeline_of
+from gradsan.edits.timeline import calls, feeding, statements_above, timeline_of
 from gradsan.model.findings import Finding
 from gradsan.source import aliases, ops
 from gradsan.source.name_hints import Hint, suggests
@@ -44,12 +44,12 @@ def _call_of_network(finding: Finding, chain: list[SourceNode[ast.AST]]) -> Sour
             # What else the statement computes may be what is trained.
             others = (call for call in calls(spot.statement.node, "") if not spot.at(call).is_in(spot.node))
             name = aliases.key(spot.node.func).removesuffix(".forward").rpartition(".")[2]
-            if name in holders and all(spot.is_in(call.func) for call in others) and _is_beside_loss(finding, spot):
+            if name in holders and all(spot.is_in(call.func) for call in others) and _is_beside_loss(spot):
                 return spot.at(spot.node)
     raise Inapplicable
 
 
-def _is_beside_loss(finding: Finding, call: SourceNode[ast.AST]) -> bool:
+def _is_beside_loss(call: SourceNode[ast.AST]) -> bool:
     """Whether its function also runs something else, so that the call is not all that the loss comes from."""
     others = (each for each in calls(call.scope, "") if not call.at(each).is_in(call.statement.node))
     return any(not ops.find(called_name(each)) and not called_name(each).endswith("backward") for each in others)
@@ -61,7 +61,7 @@ def _trains_nothing(call: SourceNode[ast.Call]) -> bool:
     given = (node for node in calls(call.tree, "") if not ops.find(called_name(node)) and called_name(node) != "zip")
     if any(f"{network}.parameters" in aliases.reads(argument) for node in given for argument in node.args):
         return False
-    above = call.block[: call.block.index(call.statement.node)]
+    above = statements_above(call)
     names = set().union(*map(aliases.reads, call.node.args))
     made_by = [*call.node.args, *(above[index] for index in feeding(above, names))]
     return all(ops.find(called_name(each)) or not each.args for node in made_by for each in calls(node, ""))

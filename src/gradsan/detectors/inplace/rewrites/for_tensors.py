@@ -19,7 +19,6 @@ from gradsan.source import aliases
 
 _AT_WRITER: list[Rule] = [out_of_place.rewrite, copies.before_write]
 AT_READER: list[Rule] = [copies.of_saved_operand, copies.of_any_saved]
-_NO_EDIT: list[Rule] = [lambda _: iter(())]
 _REFUSED_VIEWS = (
     Code.MULTI_OUTPUT_VIEW_WRITE,
     Code.HOOK_VIEW_WRITE,
@@ -29,8 +28,8 @@ _REFUSED_VIEWS = (
 )
 
 
-def of_refused(finding: Finding, write: WriteInSource | None) -> list[Rule]:
-    """The rules for a write that does not happen. Empty for any other fault."""
+def of_refused(finding: Finding, write: WriteInSource | None) -> list[Rule] | None:
+    """The rules for a write that does not happen. None for any other fault."""
     kind = finding.tensor.kind if finding.tensor else "tensor"
     match finding.code:
         case Code.FROZEN_WRITE | Code.SHARED_GRADIENT:
@@ -50,15 +49,15 @@ def of_refused(finding: Finding, write: WriteInSource | None) -> list[Rule]:
             is_layer = any(origin.module_type for origin in finding.origins)
             return [refusals.without_running_statistics] if is_layer else [flags.clear_flag, out_of_place.rewrite]
         case Code.CHECKPOINT_CACHE:
-            return _NO_EDIT  # only the author knows whether the cache is needed in training
+            return []  # only the author knows whether the cache is needed in training
         case Code.VIEW_BASE_WRITE if kind == "parameter" or not write or write.must_reach_others:
-            return _NO_EDIT  # the write is meant, and the view must be made again after it
+            return []  # the write is meant, and the view must be made again after it
         case code if code in _REFUSED_VIEWS:
             update = [refusals.under_no_grad] if write and refusals.is_update(write) and kind == "parameter" else []
             # A call such as `optimizer.step(closure)` need not write its first argument.
             at_writer = _AT_WRITER if write and write.form != "call" else map(guessing, _AT_WRITER)
             return [*update, flags.clear_flag, *at_writer]
-    return []
+    return None
 
 
 def of_overwritten(write: WriteInSource | None) -> list[Rule]:

@@ -55,7 +55,7 @@ def rules(finding: Finding) -> list[Rule]:
     """The likely intent comes first, then the smallest edit that copies the least."""
     write = next(iter(writes_of(finding)), None)
     kind = finding.tensor.kind if finding.tensor else "tensor"
-    if refused := for_tensors.of_refused(finding, write):
+    if (refused := for_tensors.of_refused(finding, write)) is not None:
         return refused
     match finding.code:
         case Code.DDP_BUFFER_BROADCAST:

@@ -20,18 +20,17 @@ from gradsan.detectors.inplace.rewrites.updates import (
 from gradsan.detectors.inplace.rewrites.writes import writes_of
 from gradsan.edits import detach_shapes, editing
 from gradsan.edits.editing import Candidate, edits, insert_after, insert_before, keyword, remove
+from gradsan.edits.reused_results import MOST_RECOMPUTED
 from gradsan.edits.timeline import Timeline, backward_calls, binds, calls, timeline_of, without_retain_graph
 from gradsan.model.findings import Finding
 from gradsan.source import aliases
 from gradsan.source.nodes import FUNCTIONS, Expression
 from gradsan.source.syntax import called_name
 
-_LONGEST_RECOMPUTATION = 8  # statements
-
 
 def cut_unneeded_path(finding: Finding) -> Iterator[Candidate]:
     """Detaches what the stepped network made, where the second loss does not train through it."""
-    line, first, *_ = two_optimizers(finding)
+    line, first, _ = two_optimizers(finding)
     if _needs_stale_path(finding, line) is not False:
         return
     trained = _trained_last(line)
@@ -93,7 +92,7 @@ def _downstream(line: Timeline, among: list[int]) -> list[int]:
 
 def limit_backward(finding: Finding) -> Iterator[Candidate]:
     """Skips the stale part of the graph, unless the second optimizer's weights lie beyond it."""
-    line, *_ = two_optimizers(finding)
+    line, _, _ = two_optimizers(finding)
     if is_needed := _needs_stale_path(finding, line):
         return
     title = f"backpropagate only to the weights of {_listed(optimizers_after(line, line.use))}"
@@ -253,7 +252,7 @@ def recompute(finding: Finding) -> Iterator[Candidate]:
     """Runs the second loss's forward after the update."""
     line, first = in_order(finding)
     stale = _downstream(line, line.feeding(line.use))
-    if first is None or not stale or len(stale) > _LONGEST_RECOMPUTATION:
+    if first is None or not stale or len(stale) > MOST_RECOMPUTED:
         return
     early = [index for index in stale if index < line.writes[0]]
     kept: list[int] = []

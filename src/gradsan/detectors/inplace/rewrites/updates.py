@@ -52,14 +52,14 @@ def optimizers_after(line: Timeline, backward: int) -> list[Expression]:
     return list(found.values())
 
 
-def two_optimizers(finding: Finding) -> tuple[Timeline, int, int, Expression, Expression]:
-    """The timeline, the positions of the first backward and the second step, and the optimizers."""
+def two_optimizers(finding: Finding) -> tuple[Timeline, int, Expression]:
+    """For a step between the losses of two optimizers: the timeline, the first backward, and its optimizer."""
     line, first = in_order(finding)
     _, early = optimizer_in(line, range(line.writes[0], line.use))
-    step, late = optimizer_in(line, range(line.use, len(line.statements)))
+    _, late = optimizer_in(line, range(line.use, len(line.statements)))
     if first is None or early.text == late.text:
         raise Inapplicable
-    return line, first, step, early, late
+    return line, first, early
 
 
 class EarlyStep(NamedTuple):
@@ -73,7 +73,7 @@ class EarlyStep(NamedTuple):
 
 def early_steps(finding: Finding) -> tuple[Timeline, list[EarlyStep]]:
     """The fault's own step, and those of the other networks that the saving line runs, such as a twin critic."""
-    line, first, _, early, _ = two_optimizers(finding)
+    line, first, early = two_optimizers(finding)
     start = line.writes[0]
     end = max(index for index in line.writes if not line.calling("backward", range(start + 1, index)))
     found = [EarlyStep(first, start, end, early)]

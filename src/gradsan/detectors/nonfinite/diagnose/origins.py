@@ -1,6 +1,7 @@
 """The op that first made a NaN or an Inf, found from what the probes saw of the graph."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
@@ -259,7 +260,7 @@ class _Forward:
         growers = [op for op in chain if op.name in _GROWERS and op.dtype in HALF]
         grower = min(growers, key=lambda op: (op.name not in _PRODUCTS, -op.number), default=None)
         divider = next((op for op in chain if op.name == "div" and not op.reading.saved), None)  # by a Python number
-        mask = self._mask_among(dict.fromkeys(chain, 0))
+        mask = self._mask_among(chain)
         if values and values.is_like_a_mask and (mask or any(op.leaf or "softmax" in op.name for op in chain)):
             return Origin(Kind.CONSUMED, user, values=values, mask=mask)
         if grower and not (joiner and values and values.nan):
@@ -273,6 +274,6 @@ class _Forward:
         return Origin(Kind.CONSUMED, user, sure=False, values=values) if values else Origin(Kind.UNKNOWN, sure=False)
 
     @staticmethod
-    def _mask_among(ops: dict[Op, float]) -> Op | None:
+    def _mask_among(ops: Iterable[Op]) -> Op | None:
         masks = [op for op in ops if op.name in _MASKERS or (op.name == "add" and None in op.inputs)]
         return min(masks, key=lambda op: op.name == "add", default=None)

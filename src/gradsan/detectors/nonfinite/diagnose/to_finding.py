@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import get_args
 
 from gradsan.detectors.nonfinite.diagnose import data_trail, remedies
 from gradsan.detectors.nonfinite.diagnose.origins import Kind, Origin, first_selector_after, origin_of
 from gradsan.detectors.nonfinite.events import HALF, Incident, Op, Values
 from gradsan.model.events import Frames
-from gradsan.model.findings import Finding, Fix, Site
+from gradsan.model.findings import Confidence, Finding, Fix, Site
 from gradsan.model.words import counted
 from gradsan.source.sites import site_of
 
@@ -16,7 +16,6 @@ _NAMED_WEIGHTS = 3
 _MOST_LOCATED, _MOST_SUSPECTS = 200, 20
 _SHOWN_SUSPECTS = 3
 _SHOWN_MAKERS = 2
-_CONFIDENCES = ("observed", "high", "medium", "low")
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ class _Report:
     def __init__(self, incident: Incident, origin: Origin, harm: Harm) -> None:
         self._incident, self._origin, self._harm = incident, origin, harm
         self._harm_site = site_of(harm.at, label=harm.label)
-        self._doubts: list[tuple[Any, str]] = []
+        self._doubts: list[tuple[Confidence, str]] = []
 
     def diverged(self) -> Finding:
         first, *_, last = self._incident.earlier_losses
@@ -136,7 +135,7 @@ class _Report:
         if origin.may_be_masked:
             self._doubts.append(("high", "its gradient was not followed through every op on its way to the weights"))
         if self._doubts:
-            finding.confidence = max((level for level, _ in self._doubts), key=_CONFIDENCES.index)
+            finding.confidence = max((level for level, _ in self._doubts), key=get_args(Confidence).index)
             reasons = "; ".join(dict.fromkeys(reason for _, reason in self._doubts))
             finding.notes["confidence"] = f"{finding.confidence}: {reasons}"
         return finding
@@ -149,9 +148,9 @@ class _Report:
 
     def _aside(self, op: Op | None, label: str) -> Site | None:
         """The site of an op that only adds to the story, and so is left out unless its line is certain."""
-        located = op.locate() if op else None
-        is_certain = op and located and not located.doubt
-        return site_of(located.frames, label=label, op=op.name) if op and located and is_certain else None
+        if op is None or (located := op.locate()).doubt:
+            return None
+        return site_of(located.frames, label=label, op=op.name)
 
     def _kept_from_the_loss(self, op: Op, sentence: str, sites: list[Site | None], unmasked_code: str) -> Finding:
         """For a bad value of the forward pass that spoils only the gradient. `sites` has the line to change last."""
