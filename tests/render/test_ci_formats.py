@@ -89,3 +89,12 @@ def test_no_path_climbs(project):
 def test_sarif_says_whether_the_work_was_done(incomplete):
     (run,) = json.loads(render(Report(incomplete=incomplete), "sarif"))["runs"]
     assert run["invocations"][0]["executionSuccessful"] is not incomplete
+
+
+@pytest.mark.parametrize("output_format", ["full", "concise", "github", "json", "sarif"])
+def test_a_working_folder_that_is_gone_gives_whole_paths(project, output_format):
+    file = project.write("m.py", "x += 1")
+    os.mkdir("gone")
+    os.chdir("gone")
+    os.rmdir("../gone")
+    assert file in render(Report([Finding(Code.DATA_WRITE, "written", [Site(file, 1)])]), output_format)

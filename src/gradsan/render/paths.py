@@ -7,9 +7,16 @@ from gradsan.model.findings import Frame
 from gradsan.render import cells, live
 
 
+def _working_folder() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:  # the program has removed it, so no file is under it
+        return Path(os.devnull)
+
+
 def project_root() -> Path:
     """The repository that holds the working directory, else the Python project, else that directory."""
-    here = Path.cwd()
+    here = _working_folder()
     folders = (here, *here.parents)
     return next((f for marker in (".git", "pyproject.toml") for f in folders if os.path.exists(f / marker)), here)
 
@@ -27,7 +34,7 @@ def relative(name: str, root: Path) -> str:
 
 def shown(file: str) -> str:
     """The name for a reader: a live notebook's cell by its number, or the path from the working directory."""
-    return live.cell_name(file) or relative(file, Path.cwd())
+    return live.cell_name(file) or relative(file, _working_folder())
 
 
 def position(name: str, frame: Frame) -> str:
