@@ -45,7 +45,7 @@ def command(paths: tuple[str, ...], output_format: str, output_file: Path | None
     checked = result.files - len(result.unread) - len(result.foreign)
     installed = (folder for path in paths for folder in installed_folders(path, environments=False))
     skipped = [f"{folder} holds installed packages, which are checked only if you name them" for folder in installed]
-    warnings = [*result.unread, *result.foreign, *result.in_part, *skipped]
+    warnings = [*result.unread, *result.foreign, *result.omissions, *skipped]
     summary = _summary(result, checked, len(findings))
     write_report(Report(findings, summary, warnings, incomplete=bool(result.unread)), output_format, output_file)
     sys.exit(1 if findings else MISUSE if result.unread or (result.foreign and not checked) else 0)
@@ -58,7 +58,7 @@ def _summary(result: CheckResult, checked: int, faults: int) -> str:
     parts = [f"{found} in {counted(checked, 'file')} ({counted(result.lines, 'line')})"]
     if result.unread:
         parts.append(f"{counted(len(result.unread), 'file')} could not be checked")
-    if result.in_part:
+    if result.omissions:
         parts.append("some code was left out")
     return "; ".join(parts if faults else [*parts, "`gradsan run` also finds those that depend on values"])
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from gradsan.detectors.freed_graph.events import Cure
 from gradsan.logs.recording import Access, Pass, RecordingRun
-from gradsan.logs.traces import calls_to
 from gradsan.source import files
-from gradsan.static.graph import CallPath, Node
+from gradsan.static.graph import CallPath, Node, calls_to
 from gradsan.static.tape import ancestors
 
 _WITHOUT_GRAPH = (b".detach", b".data", b".size", b".shape", b".item")
@@ -16,6 +15,8 @@ _WITHOUT_GRAPH = (b".detach", b".data", b".size", b".shape", b".item")
 
 @dataclass(frozen=True)
 class Carrier:
+    """A stored tensor through which the `second` backward gets into the graph that the `first` freed."""
+
     run: RecordingRun
     node: Node  # the newest that both backward calls run
     store: Access

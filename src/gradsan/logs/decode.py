@@ -60,6 +60,7 @@ DETACHED = Cause(
 
 
 def read(error: LoggedError, weights_in_question: bool = True) -> MessageMeaning:
+    """What the message implies. Without `weights_in_question`, the source has shown that no weight was written."""
     message = error.message
     saver = error.forward.node if error.forward else ""
     if message.node is None:
@@ -85,9 +86,8 @@ def read(error: LoggedError, weights_in_question: bool = True) -> MessageMeaning
     if node == "copy" or any(op.name.endswith("_") for op in makers):
         forms = f"`{_OPERATORS[node]}` or `{name}_()`" if node in _OPERATORS else f"`{name}_()`"
         causes = [Cause(Code.OVERWRITTEN_INPUT, f"{forms} is applied to a tensor that an earlier op has saved")]
-        causes += [Cause(Code.INPLACE_FLAG, "a Dropout has `inplace=True`, which multiplies in place")] * (
-            node == "mul"
-        )
+        if node == "mul":
+            causes.append(Cause(Code.INPLACE_FLAG, "a Dropout has `inplace=True`, which multiplies in place"))
         return MessageMeaning(subject, role, [*causes, DETACHED])
     if saver and ops.canonical(saver) == node and not makers:
         return _of_result(error, name, may_be_writer=False)

@@ -38,10 +38,12 @@ _MARKERS = re.compile(
 
 @dataclass
 class Trace:
+    """One traceback, of an exception or from anomaly mode."""
+
     node: str = ""  # for anomaly mode's traceback of the forward call: the node that failed
     frames: list[Frame] = field(default_factory=list)
     process: str = ""
-    headless: bool = False
+    headless: bool = False  # its first line is missing
     exception: str = ""  # the line that ends it
     warning: "Trace | None" = None  # the last of anomaly mode's before it
 
@@ -58,6 +60,8 @@ class Trace:
 
 @dataclass
 class LoggedError:
+    """An error with all that the log says of it."""
+
     message: Message  # empty if it is no in-place error
     frames: list[Frame]  # of the exception
     forward: Trace | None = None
@@ -175,6 +179,7 @@ class _Reader:
 
 
 def errors_in(passage: Sequence[str]) -> list[LoggedError]:
+    """The errors in cleaned lines. All is found in the text without its white space, and then read in order."""
     lines = attributed(list(passage))
     squeezed = ["".join(line.text.split()).replace("\u2502", "") for line in lines]
     text, ends = "".join(squeezed), list(accumulate(map(len, squeezed)))
@@ -183,7 +188,7 @@ def errors_in(passage: Sequence[str]) -> list[LoggedError]:
     if not events and not any(piece.replace(" ", "") in text for piece in ("Error detected in", *FRAME_NEEDLES)):
         return []
     events += [(marker.start(), marker) for marker in _MARKERS.finditer(text)]
-    events += [(ends[index] - 0.5, frame) for index, frame in frames(lines)]
+    events += [(ends[index] - 0.5, frame) for index, frame in frames(lines)]  # after all else on its line
     exceptions = (index for index, line in enumerate(lines) if _EXCEPTION.match(line.text))
     events += [(ends[index] - len(squeezed[index]), None) for index in exceptions]
     reader = _Reader()

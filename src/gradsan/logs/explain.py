@@ -36,29 +36,12 @@ _BY_KIND: dict[Kind, type[Inquiry[Any]]] = {
 
 
 def explain(stream: IO[bytes], name: str, source: str | None, config: Settings) -> Report:
+    """The report on the errors in a log. Raises `GradsanError` if it holds none."""
     project.forget()
-    scan, has_code = Scan(stream), False
-    errors: list[LoggedError] = []
-    for passage in scan:
-        lines = cleaned(passage)
-        errors = merged([*errors, *errors_in(lines)])
-        has_code = scan.whole and bool(errors) and pasted.register(name, lines)
-    if not errors:
-        problem = (
-            "is a binary file, not a log" if scan.binary else "holds no in-place error and no known failure of backward"
-        )
-        hint = "; unpack it if it is compressed" if scan.binary else ""
-        raise GradsanError(f"{name} {problem}{hint}")
-    warnings = [f"{counted(scan.unread, 'further repeat')} of these messages were not read"] if scan.unread > 0 else []
-    if any(error.frames or error.forward for error in errors):
-        previews = [error for error in errors if error.cut_short and not (error.frames or error.forward or error.ranks)]
-        errors = [error for error in errors if not any(error is preview for preview in previews)]
-        warnings += [f"left out {counted(len(previews), 'cut-off quotation')} of another error"] if previews else []
-    if len(errors) > _MOST_FAULTS:
-        warnings.append(f"only the first {_MOST_FAULTS} of {len(errors):,} different errors are explained")
+    errors, has_code, warnings = _read_log(stream, name)
     checkout = Checkout(source, (frame for error in errors for frame in error.all_frames)) if source else None
     findings, unread, explained = [], [], []
-    for error in errors[:_MOST_FAULTS]:
+    for error in errors:
         explained.append(checkout.mapped(error) if checkout else error)
         inquiry = _inquiry_for(error)(explained[-1], name if has_code else "", checkout)
         inquiry.read()
@@ -72,6 +55,28 @@ def explain(stream: IO[bytes], name: str, source: str | None, config: Settings) 
     if checkout:
         warnings += suggest(finding for finding in kept if finding.confidence == "high" and not finding.fixes)
     return Report(kept, _summary(kept, len(findings) - len(kept), explained), list(dict.fromkeys(warnings)))
+
+
+def _read_log(stream: IO[bytes], name: str) -> tuple[list[LoggedError], bool, list[str]]:
+    """The errors to explain, whether code was pasted with them, and a warning for all that was left out."""
+    scan, has_code = Scan(stream), False
+    errors: list[LoggedError] = []
+    for passage in scan:
+        lines = cleaned(passage)
+        errors = merged([*errors, *errors_in(lines)])
+        has_code = scan.whole and bool(errors) and pasted.register(name, lines)
+    if not errors and scan.binary:
+        raise GradsanError(f"{name} is a binary file, not a log; unpack it if it is compressed")
+    if not errors:
+        raise GradsanError(f"{name} holds no in-place error and no known failure of backward")
+    warnings = [f"{counted(scan.unread, 'further repeat')} of these messages were not read"] if scan.unread > 0 else []
+    if any(error.frames or error.forward for error in errors):
+        previews = [error for error in errors if error.cut_short and not (error.frames or error.forward or error.ranks)]
+        errors = [error for error in errors if not any(error is preview for preview in previews)]
+        warnings += [f"left out {counted(len(previews), 'cut-off quotation')} of another error"] if previews else []
+    if len(errors) > _MOST_FAULTS:
+        warnings.append(f"only the first {_MOST_FAULTS} of {len(errors):,} different errors are explained")
+    return errors[:_MOST_FAULTS], has_code, warnings
 
 
 def _inquiry_for(error: LoggedError) -> type[Inquiry[Any]]:

@@ -19,7 +19,7 @@ from gradsan.logs.traces import Match
 from gradsan.model.findings import Finding, Site
 from gradsan.source import files, ops
 from gradsan.source.backward_errors import Failure, Kind
-from gradsan.source.nodes import FUNCTIONS
+from gradsan.source.nodes import FUNCTIONS, own_nodes
 from gradsan.source.sites import site_of
 from gradsan.static import project
 from gradsan.static.graph import CallPath, PredictedWrite
@@ -132,14 +132,15 @@ class FailedNode(Inquiry[RecordingRun]):
         near = [frame.file for frame in self.forward.local[::-1]] + [self.pasted]
         for file in dict.fromkeys([*near, *(self.checkout.files if self.checkout else ())]):
             source = project.load(file) if name and f"class {name}" in "".join(files.lines(file)) else None
-            for cls in ast.walk(source.tree) if source else ():
-                if isinstance(cls, ast.ClassDef) and cls.name == name:
-                    methods = (node for node in cls.body if isinstance(node, FUNCTIONS) and node.name == "backward")
-                    for node in (
-                        node for method in methods for node in ast.walk(method) if isinstance(node, ast.Return)
-                    ):
-                        frame = files.frame_of(file, node, f"{name}.backward")
-                        yield from filter(None, [site_of([frame], label="its backward returns the gradients here")])
+            for statement in _backward_returns(source.tree, name) if source else ():
+                frame = files.frame_of(file, statement, f"{name}.backward")
+                yield from filter(None, [site_of([frame], label="its backward returns the gradients here")])
+
+
+def _backward_returns(module: ast.Module, name: str) -> list[ast.Return]:
+    classes = (node for node in ast.walk(module) if isinstance(node, ast.ClassDef) and node.name == name)
+    methods = (node for cls in classes for node in cls.body if isinstance(node, FUNCTIONS) and node.name == "backward")
+    return [node for method in methods for node in own_nodes(method) if isinstance(node, ast.Return)]
 
 
 class MissingWeight(FailedNode):

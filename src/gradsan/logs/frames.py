@@ -64,12 +64,9 @@ def _plain(lines: Sequence[Line], index: int) -> Frame | None:
     if not (found := _PLAIN.search(text)):
         return None
     if scripted := _in_torchscript(_following(lines, last)):
-        is_generated = found["file"].startswith(("<string>", "code/__torch__"))
-        return (
-            None
-            if is_generated
-            else Frame(found["file"], int(found["line"]), function=found["function"], text=scripted)
-        )
+        if found["file"].startswith(("<string>", "code/__torch__")):  # TorchScript's own
+            return None
+        return Frame(found["file"], int(found["line"]), function=found["function"], text=scripted)
     source = text[found.end() :].strip() or _without_prefix(next(_following(lines, last), ""), text[: found.start()])
     usable = not (_NOT_SOURCE.match(source) or _OPENS_PLAIN.search(source))
     return Frame(found["file"], int(found["line"]), function=found["function"], text=source.strip() if usable else "")

@@ -1,11 +1,9 @@
 """The code that was pasted among prose and tracebacks, as a source file with the paste's own line numbers."""
 
-import ast
 import re
-import warnings
 from collections.abc import Sequence
 
-from gradsan.source import files
+from gradsan.source import files, magics
 
 _STARTS_CODE = re.compile(
     r"\s*(?:(?:class|def|for|if|with|while|import|from|return|try)\b|@\w|[\w.\[\]:, ]+?[-+*/]?= *[^=\s]|[\w.]+[(\[])"
@@ -23,9 +21,9 @@ def register(name: str, lines: Sequence[str]) -> bool:
     while start < len(text) and attempts > 0:
         in_traceback = start > 0 and 'File "' in text[start - 1]
         block = _block_at(text, start) if not in_traceback and _STARTS_CODE.match(text[start][:200]) else []
-        while block and attempts > 0 and (bad := _first_bad_line(block)) is not None:
+        while block and attempts > 0 and (error := magics.syntax_error(block)):
             attempts -= 1
-            block = block[: min(bad, len(block) - 1)]
+            block = block[: min(error.lineno or 1, len(block)) - 1]
         if attempts > 0:
             code[start : start + len(block)] = block
         start += len(block) or 1
@@ -42,14 +40,3 @@ def _block_at(text: Sequence[str], start: int) -> list[str]:
             break
         block.append(line[indent:] + "\n")
     return block
-
-
-def _first_bad_line(block: Sequence[str]) -> int | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ast.parse("".join(block))
-    except SyntaxError as error:
-        return max(0, (error.lineno or 1) - 1)
-    except (ValueError, RecursionError, MemoryError):
-        return 0
-    return None

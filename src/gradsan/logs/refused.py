@@ -13,9 +13,7 @@ from gradsan.model.events import Frames
 from gradsan.model.findings import Finding, TensorInfo
 from gradsan.source import ops
 from gradsan.static import to_events
-from gradsan.static.graph import Alias, CallPath, PredictedWrite
-
-_EXPANDING = ("expand", "broadcast_to")
+from gradsan.static.graph import EXPANSIONS, Alias, CallPath, PredictedWrite
 
 
 def _diagnosed(error: LoggedError, written_at: Frames, used_at: Frames = ()) -> Finding:
@@ -49,7 +47,7 @@ class RefusedWrite(Inquiry[RecordingRun]):
         if code == Code.OVERLAPPING_WRITE and any(last.passes_through(at) for at, *_ in run.steps):
             stored = (t for store in run.stores if store.name.endswith((".data", ".grad")) for t in store.tensors)
             steps = (step for tensor in (*run.initial_weights, *stored) for step in tensor.aliases)
-            self._expanded = self._expanded or next((s.at for s in steps if s.op.startswith(_EXPANDING)), None)
+            self._expanded = self._expanded or next((s.at for s in steps if s.op.startswith(EXPANSIONS)), None)
 
     def finding(self) -> Finding:
         made = _diagnosed(self.error, tuple(self.error.frames))

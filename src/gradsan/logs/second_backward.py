@@ -28,17 +28,13 @@ class SecondBackward(Inquiry[RecordingRun]):
 
     @property
     def is_answered(self) -> bool:
-        return self._is_sure
-
-    @property
-    def _is_sure(self) -> bool:
         return any(found.sure and self.logged.match(found.second.at) is Match.SAME for found in self._carriers[:1])
 
     def consider(self, run: RecordingRun) -> None:
         passes = (made for made in run.tape.passes if self.logged.match(made.at) is not Match.OTHER)
         # The program dies at the first backward that meets a freed node.
         found = next(filter(None, (sorted(carriers_into(run, made), key=lambda c: not c.sure) for made in passes)), [])
-        if found and not self._is_sure and (not self._carriers or found[0].sure):
+        if found and not self.is_answered and (not self._carriers or found[0].sure):
             self._carriers = tuple(found)
 
     def finding(self) -> Finding:
@@ -50,7 +46,7 @@ class SecondBackward(Inquiry[RecordingRun]):
         others = dict.fromkeys(other.store.name for other in self._carriers if other.store.name != carrier.store.name)
         if others:
             made.notes["also carried by"] = ", ".join(f"`{name}`" for name in others)
-        if self._is_sure:
+        if self.is_answered:
             return rated(made, "high", "the source leads from the first backward to the logged one")
         return rated(made, "medium", "the source may lead this way from one backward to the next")
 

@@ -10,16 +10,18 @@ from gradsan.logs.errors import LoggedError
 from gradsan.logs.fit import Fit
 from gradsan.logs.following import GuidedRun
 from gradsan.logs.inquiry import Inquiry
-from gradsan.logs.traces import LoggedLines, Match, calls_to, is_in_constructor
+from gradsan.logs.traces import LoggedLines, Match, is_in_constructor
 from gradsan.logs.usage import Use
 from gradsan.source.owners import package
-from gradsan.static.graph import Alias, Conflict, PredictedWrite, Save, surely_share
+from gradsan.static.graph import Alias, Conflict, PredictedWrite, Save, calls_to, surely_share
 
 MOST_SUSPECTS = 3
 
 
 @dataclass(frozen=True)
 class Suspect:
+    """Writes that may have caused the error, scored by how well they fit the log."""
+
     score: float
     writes: list[PredictedWrite]
     conflict: Conflict | None = None  # none if no path from a save to this write was found

@@ -2,7 +2,7 @@
 
 import ast
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
 
 from gradsan.model.findings import Frame, Site
@@ -10,7 +10,7 @@ from gradsan.source import files, magics
 from gradsan.source.nodes import FUNCTIONS
 from gradsan.source.owners import Owner, owner
 from gradsan.source.sites import shown, site_of
-from gradsan.static.graph import CallPath
+from gradsan.static.graph import CallPath, calls_to
 
 
 class Match(Enum):
@@ -22,6 +22,8 @@ class Match(Enum):
 
 
 class LoggedLines:
+    """The frames of one traceback. Those that were found in a file on this machine are `local`."""
+
     def __init__(self, frames: Sequence[Frame]) -> None:
         self.frames = shown(frames)
         self.local = [frame for frame in self.frames if _is_in_local_file(frame)]
@@ -85,14 +87,6 @@ class LoggedLines:
             for frame, lines in self._bodies
             if frame.file == place.file and place.node.lineno in lines and frame.function.rpartition(".")[2] == name
         ]
-
-
-def calls_to(place: CallPath | None) -> Iterator[CallPath]:
-    """The place and the calls that led to it, innermost first, without the made-up caller of an entry."""
-    while place:
-        if not isinstance(place.node, FUNCTIONS):
-            yield place
-        place = place.caller
 
 
 def is_in_constructor(place: CallPath) -> bool:

@@ -98,9 +98,7 @@ class Usage:
     def _read(self, source: Source, statement: ast.stmt) -> None:
         for node in ast.walk(statement):
             match node:
-                case ast.Name(id=name) if own := [
-                    s for s in source.bindings.get(name, ()) if isinstance(s, _DEFINITIONS)
-                ]:
+                case ast.Name(id=name) if own := _definitions_of(name, source):
                     self._name(source, own)
                 case ast.Name(id=name) | ast.Attribute(attr=name):
                     self._mention(name)
@@ -133,6 +131,10 @@ class Usage:
 
 def _definitions(source: Source) -> list[Definition | ast.ClassDef]:
     return [node for node in top_level(source.tree.body) if isinstance(node, _DEFINITIONS)]
+
+
+def _definitions_of(name: str, source: Source) -> list[ast.stmt]:
+    return [statement for statement in source.bindings.get(name, ()) if isinstance(statement, _DEFINITIONS)]
 
 
 def _holds(node: ast.stmt, line: int) -> bool:

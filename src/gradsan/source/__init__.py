@@ -1,1 +1,1 @@
-"""What can be read from source: spans, whose code a file is, suppressions and static flow."""
+"""What can be read without PyTorch: files, notebooks, syntax, the table of ops, and the wording of errors."""

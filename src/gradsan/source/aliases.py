@@ -7,7 +7,6 @@ from functools import lru_cache
 from typing import Literal
 
 from gradsan.source import ops
-from gradsan.source.name_hints import Hint, suggests
 from gradsan.source.nodes import Expression, SourceNode
 from gradsan.source.syntax import called_name, makes_a_tensor, parameters_of, receiver
 
@@ -107,11 +106,6 @@ def is_detached(node: ast.expr) -> bool:
         called_name(layer) if isinstance(layer, ast.Call) else getattr(layer, "attr", "") for layer in layers(node)
     )
     return any(name in ("detach", "data") for name in names)
-
-
-def looks_like_state(name: str) -> bool:
-    """Whether the name suggests a tensor that is written so that the write lasts."""
-    return suggests(name, Hint.STATE)
 
 
 def is_parameter(variable: Expression) -> bool:

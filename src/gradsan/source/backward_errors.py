@@ -147,7 +147,9 @@ def failures(squeezed: str) -> Iterator[tuple[int, Failure]]:
 
 
 def _failure(kind: Kind, parts: dict[str, str]) -> Failure:
-    index = int(parts["position"]) - 1 if "position" in parts else int(parts["index"]) if parts.get("index") else None
+    index = int(parts["index"]) if parts.get("index") else None
+    if "position" in parts:  # which counts from 1
+        index = int(parts["position"]) - 1
     expected, got = _differing(parts.get("expected", ""), parts.get("got", ""))
     return Failure(kind, parts.get("node", ""), parts.get("subject", ""), index, expected, got)
 

@@ -53,7 +53,7 @@ def _parse(text: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # the program's invalid escapes are not ours to report
             return ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last two for deep nesting
         return None
 
 

@@ -82,6 +82,7 @@ def _code_start(line: str) -> int:
 
 
 def syntax_error(lines: Sequence[str]) -> SyntaxError | None:
+    """Why the lines do not parse as Python, if they do not."""
     try:
         with warnings.catch_warnings(action="ignore"):
             ast.parse("".join(lines))

@@ -202,7 +202,7 @@ def _apply(run: Run, cls: Class, call: Call) -> Value:
     inputs, saved, dirty = call.tensors(), Seq(), Seq()
     context = Instance(None, "", call.at)
     for name, kept in (("save_for_backward", saved), ("mark_dirty", dirty)):
-        context.attributes[name] = Partial(Ref("list.keep"), [kept])
+        context.attributes[name] = Partial(Ref("<keep>"), [kept])
     history = run.tape.record(cls.node.name, inputs)
     enabled, run.tape.grad_enabled = run.tape.grad_enabled, False
     if setup := names.member(run, cls, "setup_context"):

@@ -38,17 +38,17 @@ class CheckResult:
 
     files: int = 0
     lines: int = 0
-    in_part: list[str] = field(default_factory=list)  # what was left out of files that were checked
-    foreign: list[str] = field(default_factory=list)  # the same as `unread`, for notebooks in other languages
     unread: list[str] = field(default_factory=list)  # why, for each file that could not be checked
+    foreign: list[str] = field(default_factory=list)  # the same for notebooks in other languages
+    omissions: list[str] = field(default_factory=list)  # what was left out of files that were checked
     in_programs: list[Finding] = field(default_factory=list)
-    in_parts: list[tuple[Hashable, Finding]] = field(default_factory=list)
+    in_parts: list[tuple[Hashable, Finding]] = field(default_factory=list)  # of a model, each with its write
     harmless: set[Hashable] = field(default_factory=set)  # writes that a program's backward came after, unharmed
 
     def absorb(self, other: "CheckResult") -> None:
         self.files += other.files
         self.lines += other.lines
-        self.in_part += other.in_part
+        self.omissions += other.omissions
         self.foreign += other.foreign
         self.unread += other.unread
         self.in_programs += other.in_programs
@@ -181,7 +181,7 @@ def _read(file: str, made: CheckResult) -> Source | None:
         raise ValueError(f"its code is larger than {_LARGEST_FILE >> 20} MiB")
     if notebook:
         text = "".join(notebook.lines)
-        made.in_part += (f"{file} was checked without {problem}" for problem in notebook.problems)
+        made.omissions += (f"{file} was checked without {problem}" for problem in notebook.problems)
     else:
         with tokenize.open(file) as stream:  # which, unlike `files.lines`, says what is wrong with the file
             text = stream.read()
@@ -205,7 +205,7 @@ def _check_entries(source: Source, roots: Sequence[str], effort: Effort, made: C
             if run.hurries:
                 followed |= run.entered
     if is_cut:
-        made.in_part.append(f"{source.file} was checked in part: a program in it is too long or too deeply nested")
+        made.omissions.append(f"{source.file} was checked in part: a program in it is too long or too deeply nested")
 
 
 def _take(tape: Tape, found: Sequence[Fault], made: CheckResult) -> None:

@@ -10,9 +10,10 @@ from typing import Literal
 from gradsan.source import files
 from gradsan.source.name_hints import Hint, ends_with
 from gradsan.static import arguments, attributes, calls, layers, names, project
+from gradsan.static.graph import Memory
 from gradsan.static.project import Definition, Source, top_level
 from gradsan.static.run import Run
-from gradsan.static.values import TRUE, Call, Class, Const, Instance, Value, tensors_in
+from gradsan.static.values import TRUE, Call, Class, Const, Instance, Scope, Value, tensors_in
 
 _TRAINS = (
     "backward(",
@@ -45,34 +46,23 @@ class Entry:
     def run(self, run: Run, twice: bool) -> None:
         """Run it once. With `twice`, call it again before backward; faults found only that way count as unsure."""
         run.tape.stays_on_cpu = self.function is None
-        module, given = run.module(self.source), set()
+        module = run.module(self.source)
+        given: set[Memory] = set()
         if self.function is None:
             module.names["__name__"] = Const("__main__")
             run.execute(self.source.tree.body, module)
-            results: list[Value] = list(module.names.values()) if twice and not run.tape.uses else []
-        else:
-            at = module.at(self.function)
-            names.define(run, self.cls or self.function, module)
-            callee = module.names[(self.cls or self.function).name]
-            if isinstance(callee, Class):
-                if callee.is_autograd_function:
-                    return
-                made = calls.instantiate(run, callee, Call(at, open_ended=self.any_settings))
-                callee = attributes.attribute(run, made, self.function.name, at)
-            assumes = bool(self.differentiated) and not self.takes_data
-            kwargs = arguments.made_up(
-                run.tape, self.function, self.cls, assumes_grad=assumes, all_given=twice or self.trains
-            )
-            call = Call(at, kwargs=kwargs)
+            results = list(module.names.values()) if twice and not run.tape.uses else []
+        elif prepared := self._prepare_call(run, self.function, module, twice):
+            callee, call = prepared
             given = {tensor.memory for tensor in call.tensors()}
-            if not self.cls and any(parameter.arg == "self" for parameter in self.function.args.args):
-                call.args = [Instance(None, "nn.Module", at)]  # a method that was pasted without its class
             results = [run.call(callee, call)]
             if twice:
                 run.tape.doubts += 1
                 results.append(run.call(callee, call))
             if run.tape.uses or not (twice or self.differentiated):
                 results = []
+        else:
+            return
         results += [
             layers.call(run, stack, Call(stack.built_at, [arguments.activation()])) for stack in _never_called(run)
         ]
@@ -81,6 +71,23 @@ class Entry:
         if self.differentiated == "arguments" and not twice:
             run.tape.conflicts = [conflict for conflict in run.tape.conflicts if conflict.save.tensor.memory in given]
             run.tape.refusals = []
+
+    def _prepare_call(self, run: Run, function: Definition, module: Scope, twice: bool) -> tuple[Value, Call] | None:
+        """The function, bound to a new instance of its class, and made-up arguments. None in an autograd Function."""
+        at, defined = module.at(function), self.cls or function
+        names.define(run, defined, module)
+        callee = module.names[defined.name]
+        if isinstance(callee, Class):
+            if callee.is_autograd_function:
+                return None
+            made = calls.instantiate(run, callee, Call(at, open_ended=self.any_settings))
+            callee = attributes.attribute(run, made, function.name, at)
+        assumes = bool(self.differentiated) and not self.takes_data
+        kwargs = arguments.made_up(run.tape, function, self.cls, assumes_grad=assumes, all_given=twice or self.trains)
+        call = Call(at, kwargs=kwargs)
+        if not self.cls and any(parameter.arg == "self" for parameter in function.args.args):
+            call.args = [Instance(None, "nn.Module", at)]  # a method that was pasted without its class
+        return callee, call
 
 
 def _never_called(run: Run) -> Iterator[Instance]:
@@ -104,7 +111,7 @@ def entries(source: Source, roots: Sequence[str], thorough: bool) -> Iterator[En
     """The entries of a file. With `thorough`, also the functions that nothing suggests are ever differentiated."""
     script = [s for s in top_level(source.tree.body) if isinstance(s, _ACTIONS) and not _is_docstring(s)]
     acts = not all(isinstance(statement, ast.Assign) for statement in script)
-    if script and (thorough or (acts and _reaches(_trains, source, None, roots, 1))):
+    if script and (thorough or (acts and _reaches(_trains, source, None, roots, steps=1))):
         yield Entry(source, trains=True)
     elif any(source.may_write([statement]) for statement in script) and "torch" in source.text():
         yield Entry(source)
@@ -113,7 +120,7 @@ def entries(source: Source, roots: Sequence[str], thorough: bool) -> Iterator[En
         cls = statement if isinstance(statement, ast.ClassDef) else None
         functions = (node for node in (top_level(cls.body) if cls else [statement]) if isinstance(node, Definition))
         found = [entry for function in functions if (entry := _entry(source, cls, function, thorough, helpers))]
-        if found and (any(entry.trains for entry in found) or _reaches(_writes, source, statement, roots, 2)):
+        if found and (any(entry.trains for entry in found) or _reaches(_writes, source, statement, roots, steps=2)):
             yield from found
 
 

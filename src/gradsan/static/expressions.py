@@ -25,6 +25,8 @@ from gradsan.static.values import (
     unknown,
 )
 
+_LARGEST_TABLE = 32  # a module's longer dictionaries are registries, not worth importing all that they name
+
 
 def unread(run: Run, node: ast.expr, scope: Scope) -> Value:
     return unknown()
@@ -183,8 +185,6 @@ def _formatted(run: Run, node: ast.JoinedStr, scope: Scope) -> Value:
         return number()
     return Const("".join(str(constant(value)) for value in values))
 
-
-_LARGEST_TABLE = 32  # a module's longer dictionaries are registries, not worth importing all that they name
 
 EVALUATORS: dict[type, Callable[[Run, Any, Scope], Value]] = {
     ast.Constant: _constant,

@@ -1,14 +1,16 @@
 """A model of autograd: tensors without values, the graph between them, and the writes that backward would meet."""
 
 import ast
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, TypeAlias
 
 from gradsan.detectors.inplace.codes import Code
+from gradsan.source.nodes import FUNCTIONS
 
 CUTS = ("detach", "data")  # the ways to the same memory that leave the graph behind
+EXPANSIONS = ("expand", "broadcast_to")  # how the names start of the views whose elements may share memory
 
 
 class Grad(IntEnum):
@@ -27,6 +29,14 @@ class CallPath:
     node: ast.expr | ast.stmt
     function: str
     caller: "CallPath | None"
+
+
+def calls_to(place: CallPath | None) -> Iterator[CallPath]:
+    """The place and the calls that led to it, innermost first, without the made-up caller of an entry."""
+    while place:
+        if not isinstance(place.node, FUNCTIONS):
+            yield place
+        place = place.caller
 
 
 @dataclass(slots=True, eq=False)
@@ -171,7 +181,7 @@ def _changes_values(write: PredictedWrite, save: Save) -> bool:
     """Whether a write that PyTorch does not notice surely changes values that the gradient reads."""
     if save.role == "result":
         return not write.op.startswith(("clamp", "clip", "copy"))
-    whole = all(step.op in ("data", "detach") for step in (*write.tensor.aliases, *save.tensor.aliases))
+    whole = all(step.op in CUTS for step in (*write.tensor.aliases, *save.tensor.aliases))
     return whole and write.op in ("step", "add_", "sub_")
 
 

@@ -58,7 +58,7 @@ class Interpreter(Run):
             case Map():
                 keys = (key if isinstance(key, Tensor) else Const(key) for key in value.items)
                 return Seq(list(keys), value.exact) if value.items or value.exact else self.items(unknown(), at, count)
-            case Instance(kind="nn.Sequential" | "nn.ModuleList" | "nn.ParameterList"):
+            case Instance() if value.kind in layers.LISTS:
                 return value.children
             case Instance() if value.kind in layers.DICTIONARIES:
                 return self.items(modules.entries(value), at, count)

@@ -25,7 +25,7 @@ from gradsan.static.values import (
 )
 
 _SEVERAL_WEIGHTS = re.compile("LSTM|GRU|RNN|Attention|Transformer")  # for which one tensor stands
-_LISTS = ("nn.Sequential", "nn.ModuleList", "nn.ParameterList")
+LISTS = ("nn.Sequential", "nn.ModuleList", "nn.ParameterList")
 DICTIONARIES = ("nn.ModuleDict", "nn.ParameterDict")
 # Layers that are not in the table and save as one that is.
 _LIKE = {"nn.SyncBatchNorm": "nn.BatchNorm2d", "nn.Dropout1d": "nn.Dropout2d", "nn.Dropout3d": "nn.Dropout2d"}
@@ -52,7 +52,7 @@ def build(run: Run, kind: str, call: Call) -> Instance:
 def initialise(run: Run, layer: Instance, call: Call) -> None:
     """Run the constructor of the torch.nn class."""
     first = call.get(0, "modules")
-    if layer.kind in (*_LISTS, *DICTIONARIES) and isinstance(first, Map):
+    if layer.kind in (*LISTS, *DICTIONARIES) and isinstance(first, Map):
         items = {key: run.tensors.held(layer, item) for key, item in first.items.items()}
         named = {str(key): item for key, item in items.items() if isinstance(key, str | int)}
         for name, item in named.items():
@@ -62,7 +62,7 @@ def initialise(run: Run, layer: Instance, call: Call) -> None:
         layer.children.exact = first is NONE
     elif layer.kind == "nn.Sequential":
         layer.children = Seq(call.args[:], not call.open_ended)
-    elif layer.kind in _LISTS and first is not NONE:
+    elif layer.kind in LISTS and first is not NONE:
         given = run.items(first, call.at)
         operators.extend(run, layer.children, Seq([run.tensors.held(layer, item) for item in given.items], given.exact))
     if layer.kind == "nn.Sequential":

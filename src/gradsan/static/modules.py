@@ -35,9 +35,10 @@ def call_inherited(run: Run, module: Instance | Tensor, name: str, call: Call) -
         return training.train(run, module, call.at)
     match name:
         case "parameters" | "buffers":
-            return Seq([*weights.state(run, module, name[:-1])], exact=False)
+            return Seq([*weights.state(run, module, name.removesuffix("s"))], exact=False)
         case "named_parameters" | "named_buffers":
-            return Seq([Seq([number(), tensor]) for tensor in weights.state(run, module, name[6:-1])], exact=False)
+            tensors = weights.state(run, module, name.removeprefix("named_").removesuffix("s"))
+            return Seq([Seq([number(), tensor]) for tensor in tensors], exact=False)
         case "zero_grad":
             return training.call_optimizer(run, Optimizer("", weights.state(run, module, "parameter")), name, call)
         case "state_dict":
@@ -61,9 +62,8 @@ def _call_module(run: Run, module: Instance, name: str, call: Call) -> Value:
             return layers.forward(run, module, call)
         case "train" | "eval":
             mode = FALSE if name == "eval" else call.get(0, "mode", TRUE)
-            for inner in weights.contents(module, set()):
-                if isinstance(inner, Instance):
-                    inner.attributes["training"] = mode
+            for inner in _modules(module):
+                inner.attributes["training"] = mode
         case "requires_grad_":
             for tensor in weights.state(run, module, "parameter"):
                 run.tensors.set_requires_grad(tensor, call.get(0, "requires_grad", TRUE))
@@ -73,8 +73,9 @@ def _call_module(run: Run, module: Instance, name: str, call: Call) -> Value:
             attributes.store_attribute(module, name_of(first), second)
         case "add_module":
             is_new, count = name_of(first) not in module.attributes, len(module.children.items)
-            attributes.store_attribute(module, name_of(first), second)
-            operators.extend(run, module.children, Seq([second] * (is_new and len(module.children.items) == count)))
+            attributes.store_attribute(module, name_of(first), second)  # which appends a known layer to a Sequential
+            is_unlisted = is_new and len(module.children.items) == count
+            operators.extend(run, module.children, Seq([second] if is_unlisted else []))
         case "__setattr__":
             attributes.store_attribute(module, name_of(first), call.get(1, "value"))
         case "__getattr__":
@@ -87,8 +88,7 @@ def _call_module(run: Run, module: Instance, name: str, call: Call) -> Value:
         case "items" | "keys" | "values" if module.kind in layers.DICTIONARIES:
             return run.call_method(entries(module), name, call)
         case "modules" | "named_modules":
-            inner_modules = [value for value in weights.contents(module, set()) if isinstance(value, Instance)]
-            return Seq([m if name == "modules" else Seq([number(), m]) for m in inner_modules], exact=False)
+            return Seq([m if name == "modules" else Seq([number(), m]) for m in _modules(module)], exact=False)
         case "children" if module.children.items:
             return Seq(module.children.items[:], module.children.exact, ahead=[])
         case "children" | "named_children" if children := _children(module):
@@ -104,7 +104,7 @@ def _call_module(run: Run, module: Instance, name: str, call: Call) -> Value:
             for tensor in weights.state(run, module, *kinds):
                 run.tensors.write_unrecorded(PredictedWrite(tensor, call.at, name))
         case "apply" if run.tape.saves or _reconfigures(first):
-            for inner in [value for value in weights.contents(module, set()) if isinstance(value, Instance)]:
+            for inner in _modules(module):
                 run.call(first, Call(call.at, [inner]))
         case "manual_backward":
             return training.backward(run, call)
@@ -124,6 +124,10 @@ def _call_module(run: Run, module: Instance, name: str, call: Call) -> Value:
 
 def _reconfigures(function: Value) -> bool:
     return isinstance(function, Function) and bool(_RECONFIGURES.search(function.closure.source.text(function.node)))
+
+
+def _modules(module: Instance) -> list[Instance]:
+    return [value for value in weights.contents(module, set()) if isinstance(value, Instance)]
 
 
 def _children(module: Instance) -> list[tuple[str, Value]]:

@@ -29,7 +29,7 @@ from gradsan.static.values import (
 )
 
 # The tensor op behind each operator, and how to compute it on numbers where that is quick for any of them.
-ARITHMETIC: dict[type, tuple[str, Callable[[Any, Any], Any] | None]] = {
+_ARITHMETIC: dict[type, tuple[str, Callable[[Any, Any], Any] | None]] = {
     ast.Add: ("add", operator.add),
     ast.Sub: ("sub", operator.sub),
     ast.Mult: ("mul", operator.mul),
@@ -67,7 +67,7 @@ def _is_tensor(value: Value) -> bool:
 
 
 def binary(run: Run, op: ast.operator, left: Value, right: Value, at: CallPath, in_place: bool = False) -> Value:
-    name, compute = ARITHMETIC[type(op)]
+    name, compute = _ARITHMETIC[type(op)]
     if isinstance(left, Instance) and (method := METHODS.get(type(op))):
         own = f"__i{method}__" if in_place and left.defines(f"__i{method}__") else f"__{method}__"
         if result := protocols.special(run, left, own, at, right):
@@ -85,7 +85,7 @@ def binary(run: Run, op: ast.operator, left: Value, right: Value, at: CallPath, 
         return run.tensors.operate(name + "_" * (in_place and _is_tensor(left)), left, right, at)
     if isinstance(left, Const) and isinstance(right, Const):
         if name == "remainder" and run.loops:  # `step % 100` must be allowed to come out as in a later round
-            return run.remainders.setdefault((left.value, right.value), number())
+            return run.unknowns.setdefault((left.value, right.value), number())
         numbers = all(
             isinstance(side.value, int | float) and abs(side.value) < _LARGEST_NUMBER for side in (left, right)
         )
@@ -110,11 +110,13 @@ def _on_lists(run: Run, name: str, left: Value, right: Value, at: CallPath, in_p
 
 
 def extend(run: Run, target: Seq, more: Seq) -> None:
+    """Add to a list of the program's. In a loop that is cut short, the real one gets more."""
     join(target, more)
     target.exact &= not run.tape.cut_loops
 
 
 def join(target: Seq, more: Seq) -> None:
+    """Append the items. A deque drops its oldest, and a very long list its middle."""
     target.items += more.items
     del target.items[: -target.longest if target.longest else 0]
     target.exact &= more.exact and len(target.items) <= _LONGEST_LIST
@@ -199,9 +201,7 @@ def truth(run: Run, value: Value, wanted: bool) -> bool:
     if isinstance(value, Seq | Map):
         return bool(value.items) or not value.exact
     if isinstance(value, Tensor | Ref):
-        facts = (
-            value.parts if isinstance(value, Tensor) else run.remainders.setdefault((value.name, ""), number()).parts
-        )
+        facts = value.parts if isinstance(value, Tensor) else run.unknowns.setdefault(value.name, number()).parts
         if bool not in facts:
             run.guesses += 1
             run.guesses_at_values += isinstance(value, Tensor) and value.known

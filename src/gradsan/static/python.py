@@ -216,11 +216,8 @@ def _call_bound(run: Run, call: Call) -> Value:
 
 def _keep(run: Run, call: Call) -> Value:
     """Adds its other arguments to the first, as `ctx.save_for_backward` does to its list."""
-    return (
-        call_method(run, kept, "extend", Call(call.at, [Seq(call.args[1:])]))
-        if isinstance(kept := call.args[0], Seq)
-        else NONE
-    )
+    kept, *values = call.args
+    return run.call_method(kept, "extend", Call(call.at, [Seq(values)]))
 
 
 _FUNCTIONS: dict[str, Callable[[Run, Call], Value | None]] = {
@@ -252,6 +249,6 @@ _FUNCTIONS: dict[str, Callable[[Run, Call], Value | None]] = {
     "functools.partial": lambda run, call: Partial(call.get(0, ""), call.args[1:], call.kwargs),
     "copy.deepcopy": lambda run, call: _deep_copy(run, call.get(0, "")),
     "copy.copy": _shallow_copy,
-    "list.keep": _keep,
+    "<keep>": _keep,
     "<bound>": _call_bound,
 }

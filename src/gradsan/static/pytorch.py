@@ -108,10 +108,10 @@ def _is_tensor_method(receiver: Tensor, name: str, call: Call) -> bool:
 def _call_helper(run: Run, receiver: Tensor, name: str, call: Call) -> Value | None:
     """The methods of a model, an optimizer or a scaler whose definition was not found."""
     first = call.get(0, "")
-    if name == "step" and _may_step_an_optimizer(call):
-        return training.call_optimizer(run, first if isinstance(first, Optimizer) else Optimizer("", []), name, call)
-    if name == "step" and isinstance(first, Optimizer):
+    if name == "step" and isinstance(first, Optimizer):  # a scaler's
         return training.call_optimizer(run, first, name, call)
+    if name == "step" and _may_step_an_optimizer(call):
+        return training.call_optimizer(run, Optimizer("", []), name, call)
     if name in ("parameters", "named_parameters", "load_state_dict", "zero_grad"):
         return modules.call_inherited(run, receiver, name, call)
     if name in ("train", "eval", "cuda", "to") and not receiver.history.node and weights.STAND_IN in receiver.parts:

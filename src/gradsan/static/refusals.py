@@ -5,7 +5,7 @@ import re
 from collections.abc import Hashable, Sequence
 
 from gradsan.detectors.inplace.codes import Code
-from gradsan.static.graph import CUTS, Alias, Grad, PredictedWrite, Refusal, Tensor, surely_share
+from gradsan.static.graph import CUTS, EXPANSIONS, Alias, Grad, PredictedWrite, Refusal, Tensor, surely_share
 from gradsan.static.values import Span
 
 _REFUSED_VIEWS = {
@@ -47,7 +47,7 @@ def _of_autograd(write: PredictedWrite, inputs: Sequence[Tensor]) -> list[Refusa
 
 def _of_overlap(write: PredictedWrite, inputs: Sequence[Tensor]) -> list[Refusal]:
     target = write.tensor
-    step = next((step for step in target.aliases if step.op.startswith(("expand", "broadcast_to"))), None)
+    step = next((step for step in target.aliases if step.op.startswith(EXPANSIONS)), None)
     if (step := step or target.memory.expanded) and not _ALLOW_OVERLAP.search(write.op):
         is_written_whole = all(later is step for later in target.aliases[-1:])
         return [_refusal(Code.OVERLAPPING_WRITE, write, step, is_written_whole and _repeats(step), "itself")]

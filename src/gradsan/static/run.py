@@ -2,9 +2,8 @@
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from enum import Enum, auto
-from typing import Any
 
 from gradsan.source import files
 from gradsan.static.branches import Branches
@@ -14,7 +13,8 @@ from gradsan.static.tape import Tape
 from gradsan.static.tensors import Tensors
 from gradsan.static.values import ROUNDS, Call, Function, Instance, Scope, Seq, Value
 
-_STATEMENTS = (2000, 12000)  # in one run of a part of a model, and of a program
+_PROGRAM_BUDGET = 12000  # statements in one run
+_PART_BUDGET = 2000  # the same for a part of a model
 _LARGE = 500  # lines of imported code
 _LONG_RUN = 600  # statements
 
@@ -44,7 +44,7 @@ class Run(ABC):
         self.focus = focus  # when a part of a model is read: its file. Far from it, less is followed
         self.building = 0  # constructors that are running
         # Statements left. Without any, calls are no longer entered and loops run once.
-        self.budget = _STATEMENTS[focus is None]
+        self.budget = self._whole_budget = _PROGRAM_BUDGET if focus is None else _PART_BUDGET
         self.effort = Effort.FULL
         self.skimmed = False  # it has passed over a function
         self._lines = 0  # of the files that it has opened, but for the first
@@ -57,17 +57,17 @@ class Run(ABC):
         self.modules: dict[str, Scope] = {}  # by file; the first is the entry's
         self.stack: list[Function] = []
         self.sequentials: list[Instance] = []
-        self.loops = 0
-        self.guesses = 0
+        self.loops = 0  # that are running
+        self.guesses = 0  # at the truth of unknown values
         self.guesses_at_values = 0  # those of them that were about the numbers in a tensor
         self.loop_conditions = 0  # the unknown conditions that the innermost loop stands under
-        self.remainders: dict[tuple[Any, Any], Tensor] = {}
+        self.unknowns: dict[Hashable, Tensor] = {}  # for `step % 100` and foreign names, so each is guessed once
         self.done_once: set[ast.If] = set()  # branches that wrote the tensor that their condition reads
 
     @property
     def spent(self) -> int:
         """The statements run so far."""
-        return _STATEMENTS[self.focus is None] - self.budget
+        return self._whole_budget - self.budget
 
     @property
     def skims(self) -> bool:

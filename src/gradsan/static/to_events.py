@@ -1,6 +1,5 @@
 """Hands what the source predicts to the diagnosis that `run` uses, as the events that a run would have seen."""
 
-import ast
 from collections.abc import Sequence
 
 from gradsan.detectors.inplace import events
@@ -9,7 +8,7 @@ from gradsan.model.events import Channel, Frames, SavedBy
 from gradsan.model.findings import Finding, Site, TensorInfo
 from gradsan.source import files
 from gradsan.source.sites import site_of
-from gradsan.static.graph import CallPath, Conflict, Grad, PredictedWrite, Refusal, Save, Tensor
+from gradsan.static.graph import CUTS, CallPath, Conflict, Grad, PredictedWrite, Refusal, Save, calls_to
 from gradsan.static.project import dotted
 
 _TASKS = {
@@ -23,12 +22,7 @@ _SILENT_STEP = "_fused_step"
 
 def frames_of(place: CallPath | None) -> Frames:
     """The calls that lead to a place, outermost first."""
-    frames = []
-    while place:
-        if not isinstance(place.node, ast.FunctionDef | ast.AsyncFunctionDef):  # an entry's made-up caller
-            frames.append(files.frame_of(place.file, place.node, place.function))
-        place = place.caller
-    return tuple(reversed(frames))
+    return tuple(files.frame_of(call.file, call.node, call.function) for call in calls_to(place))[::-1]
 
 
 def site_at(place: CallPath | None, label: str, op: str = "") -> list[Site]:
@@ -98,12 +92,8 @@ def _event(write: PredictedWrite) -> events.WriteEvent:
         _SILENT_STEP if write.optimizer and write.silent else write.op.rpartition(".")[2],
         Channel.COLLECTIVE if write.op == "all_reduce" else channel,
         bumps_version=not write.silent,
-        detached=_is_detached(write.tensor),
+        detached=any(step.op in CUTS for step in write.tensor.aliases),
         modules=(events.ModuleInfo(layer.type, "", layer.inplace, frames_of(layer.built_at)),) if layer else (),
         optimizer=write.optimizer,
         writer=_writer_of(write),
     )
-
-
-def _is_detached(tensor: Tensor) -> bool:
-    return any(step.op in ("detach", "data") for step in tensor.aliases)

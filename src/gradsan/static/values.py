@@ -219,6 +219,7 @@ def size_of(tensor: Tensor, axis: Hashable) -> Tensor:
 
 
 def constant(value: Value, default: Any = None) -> Any:
+    """The Python value, or the default if it is not known."""
     return value.value if isinstance(value, Const) else default
 
 
@@ -246,6 +247,7 @@ def name_of(value: Value) -> str:
 
 
 def tensors_in(value: Value, depth: int = 3) -> Iterator[Tensor]:
+    """What may be tensors in the value: itself, or the contents of its containers and plain objects."""
     if isinstance(value, Tensor):
         if value.dtype != "number":
             yield value

@@ -51,9 +51,8 @@ def a_weight(run: Run, module: Value) -> Tensor | None:
 def distribute(run: Run, call: Call) -> Value:
     """`DistributedDataParallel`, which is seen through."""
     module = call.get(0, "module")
-    if isinstance(module, Instance) and FALSE not in map(
-        call.kwargs.get, ("broadcast_buffers", "forward_sync_buffers")
-    ):
+    broadcasts = FALSE not in map(call.kwargs.get, ("broadcast_buffers", "forward_sync_buffers"))
+    if isinstance(module, Instance) and broadcasts:
         module.attributes[_BROADCAST] = Const(Layer("DistributedDataParallel", call.at))
     return module
 
