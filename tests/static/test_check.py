@@ -8,6 +8,7 @@ from pathlib import Path
 import ipynb
 import pytest
 
+from gradsan import detectors
 from gradsan.cli import check as command
 from gradsan.static import calls, paths
 
@@ -146,6 +147,12 @@ def test_a_failure_of_the_analysis_shows_in_the_summary(package, reading, monkey
     assert done.exit_code == 2
     assert "model.py was not checked: gradsan failed on it with ZeroDivisionError" in done.output
     assert "1 file could not be checked" in done.output
+
+
+def test_a_failure_in_looking_for_an_edit_is_reported(package, reading, monkeypatch):
+    monkeypatch.setattr(detectors, "candidates", lambda _: 1 / 0)
+    done = reading.command("check")
+    assert (done.exit_code, "no edit is suggested for `argument-write`" in done.output) == (1, True)
 
 
 def test_a_program_that_is_too_deep_is_said_to_be_checked_in_part(project, reading):

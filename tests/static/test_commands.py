@@ -159,3 +159,24 @@ def test_a_notebooks_traceback_is_answered_by_cell_and_line(project, reading, fr
     done = reading.command("explain", "--source", source, "-", stdin=frame + ERROR.format("ExpBackward0"))
     assert all(part in done.output for part in ("--> train.ipynb:cell 2:5", "train.ipynb:cell 3:2", "confidence: high"))
     assert done.output.endswith("gradsan run train.ipynb\n")
+
+
+@pytest.mark.parametrize(("node", "confidence", "lines"), [("MulBackward", "high", [5]), ("MulBackward0", "low", [])])
+def test_a_function_is_not_blamed_for_pytorchs_node_of_the_same_name(project, reading, node, confidence, lines):
+    project.write(
+        "ops.py",
+        "class Mul(Function):\n    def backward(ctx, grad):\n        def halved(x):\n            return x / 2\n"
+        "        return halved(grad)\n",
+    )
+    log = f"Function {node} returned an invalid gradient at index 0 - got [3] but expected shape compatible with [2]"
+    (finding,) = reading.explain(log, ".").findings
+    assert (finding.confidence, [site.line for site in finding.causes]) == (confidence, lines)
+
+
+def test_each_file_that_was_not_read_is_named_or_counted(project, reading):
+    project.write("deep.py", "x = " + "-" * 10_000 + "1\n")
+    for index in range(6):
+        project.write(f"old_{index}.py", "print 'loss'\n")
+    *named, counted = reading.explain(ERROR.format("ExpBackward0"), ".").warnings
+    assert (len(named), named[0]) == (5, "deep.py was not read: it does not parse")
+    assert counted.startswith("left out 2 further warnings")

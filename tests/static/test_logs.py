@@ -320,3 +320,10 @@ def test_the_frames_that_torch_compile_prints_after_the_message(reading):
 def test_a_function_that_is_named_like_a_view(reading):
     (finding,) = reading.explain(error(node="AdjointBackward", versions=(0, 1))).findings
     assert finding.notes["log"].startswith("Adjoint made it; it may be a custom Function")
+
+
+def test_the_frames_of_a_later_compile_error_are_not_taken_for_the_write(reading):
+    refusal = "RuntimeError: a leaf Variable that requires grad is being used in an in-place operation.\n"
+    later = f'{TRACEBACK}Unsupported: a break\n\nfrom user code:\n   File "/job/model.py", line 7, in f\n    print(x)\n'
+    (write,) = reading.explain(TRACEBACK + refusal + later).findings[0].writes
+    assert (write.file, write.line) == ("/job/tràin.py", 42)

@@ -12,6 +12,7 @@ import click
 from gradsan import settings
 from gradsan.cli import MISUSE
 from gradsan.cli.options import output_options, write_report
+from gradsan.detectors import suggest
 from gradsan.model.errors import GradsanError
 from gradsan.model.findings import Report
 from gradsan.model.words import counted
@@ -38,14 +39,10 @@ def command(paths: tuple[str, ...], output_format: str, output_file: Path | None
     with _progress(len(sources)) as progress:
         result = check(sources, [*(path for path in paths if os.path.isdir(path)), os.curdir], progress)
     findings = [finding for finding in result.findings() if not chosen.ignores(finding)]
-    if findings:
-        from gradsan.detectors import suggest
-
-        suggest(findings)
     checked = result.files - len(result.unread) - len(result.foreign)
     installed = (folder for path in paths for folder in installed_folders(path, environments=False))
     skipped = [f"{folder} holds installed packages, which are checked only if you name them" for folder in installed]
-    warnings = [*result.unread, *result.foreign, *result.omissions, *skipped]
+    warnings = [*result.unread, *result.foreign, *result.omissions, *skipped, *suggest(findings)]
     summary = _summary(result, checked, len(findings))
     write_report(Report(findings, summary, warnings, incomplete=bool(result.unread)), output_format, output_file)
     sys.exit(1 if findings else MISUSE if result.unread or (result.foreign and not checked) else 0)

@@ -114,7 +114,8 @@ class _Reader:
             if closed and closed.headless:  # only anomaly mode ends a traceback so; its first line was not pasted
                 self._warned.append(self._raised.pop(line.process, closed))
         elif found["compiled"]:  # torch.compile prints the program's own frames after the message
-            trace.frames = self.errors[-1].frames if self.errors else []
+            later = self._raised.get(line.process)  # a traceback that began since is that of another error
+            trace.frames = self.errors[-1].frames if self.errors and (not later or later.headless) else []
             self._open[line.process] = trace
         elif found["view_returner"]:
             self._view_returners.update(found["view_returner"].split(","))

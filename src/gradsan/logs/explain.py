@@ -47,7 +47,10 @@ def explain(stream: IO[bytes], name: str, source: str | None, config: Settings) 
         inquiry.read()
         findings.append(replace(inquiry.finding(), count=error.count, ranks=sorted(error.ranks)))
         unread += inquiry.warnings
-    warnings += list(dict.fromkeys(unread))[:_MOST_UNREAD]
+    unread = list(dict.fromkeys(unread))
+    warnings += unread[:_MOST_UNREAD]
+    if further := unread[_MOST_UNREAD:]:
+        warnings.append(f"left out {counted(len(further), 'further warning')} of source that was not read")
     if checkout:
         warnings += [f"{file} has changed since the log was written" for file in sorted(checkout.changed)]
         warnings += [] if checkout.files else [f"there is no Python file in {source}"]

@@ -128,7 +128,7 @@ class FailedNode(Inquiry[RecordingRun]):
 
     def _returns(self) -> Iterator[Site]:
         """The `return` statements in the backward of the project's Function that the node is named after."""
-        name = re.sub(r"Backward\d*$", "", self._node)
+        name = self._node.removesuffix("Backward")  # PyTorch's own nodes end in a number
         near = [frame.file for frame in self.forward.local[::-1]] + [self.pasted]
         for file in dict.fromkeys([*near, *(self.checkout.files if self.checkout else ())]):
             source = project.load(file) if name and f"class {name}" in "".join(files.lines(file)) else None

@@ -25,6 +25,7 @@ from gradsan.static.values import (
     Value,
     about,
     bound,
+    const,
     unknown,
 )
 
@@ -87,7 +88,7 @@ def _tensor_attribute(run: Run, tensor: Tensor, name: str, at: CallPath) -> Valu
     if name in _VIEW_ATTRIBUTES and tensor.dtype != "number":
         return run.tensors.alias(tensor, name, at)
     if name == "requires_grad" and tensor.known and tensor.history.grad is not Grad.MAYBE:
-        return Const(bool(tensor.history.grad))
+        return const(bool(tensor.history.grad))
     if name == "training":
         return TRUE
     if name == "grad" and name not in tensor.parts:

@@ -6,7 +6,19 @@ from dataclasses import replace
 
 from gradsan.source.name_hints import Hint, suggests
 from gradsan.source.syntax import parameters
-from gradsan.static import attributes, constants, layers, modules, names, protocols, python, pytorch, training, weights
+from gradsan.static import (
+    attributes,
+    constants,
+    contexts,
+    layers,
+    modules,
+    names,
+    protocols,
+    python,
+    pytorch,
+    training,
+    weights,
+)
 from gradsan.static.graph import CallPath, Grad, History, Tensor
 from gradsan.static.project import Source, dotted
 from gradsan.static.run import Run
@@ -66,6 +78,8 @@ def call_method(run: Run, receiver: Value, name: str, call: Call) -> Value:
             return training.call_optimizer(run, receiver, name, call)
         case Const():
             return constants.call_method(receiver, name, call)
+        case GradMode():
+            return contexts.call_mode(run, receiver, name)
         case Class() if name == "apply" and receiver.is_autograd_function:
             return _apply(run, receiver, call)
         case Instance() | Super():
@@ -110,11 +124,9 @@ def _enter(run: Run, function: Function, call: Call) -> Value:
     scope = Scope(closure.source, closure, function.name, call.at, function.owner or closure.owner, receiver)
     scope.on_yield = function.on_yield
     _bind(run, function.node.args, call, scope)
-    enabled, wrappers = run.tape.grad_enabled, _source_of_decorators(run, function, marks) if marks else ""
+    enabled, doubt = run.tape.grad_enabled, False
     if marks:
-        runs_without_grad = suggests(marks, Hint.NO_GRAD) or "no_grad" in wrappers
-        run.tape.grad_enabled = "enable_grad" in marks or (enabled and not runs_without_grad)
-    doubt = bool(wrappers and _COPIES.search(wrappers))
+        run.tape.grad_enabled, doubt = _under_decorators(run, function, marks)
     run.tape.doubts += doubt
     run.stack.append(function)
     body, first_write, backwards = function.node.body, len(run.tape.writes), len(run.tape.backwards)
@@ -161,10 +173,22 @@ def _is_blind(call: Call) -> bool:
     return isinstance(first, Tensor) and not (first.known or first.history.node)
 
 
-def _source_of_decorators(run: Run, function: Function, marks: str) -> str:
-    """The text of the project's own decorators on the function. Most are not run, only searched."""
-    own = (names.look_up(run, name, function.closure) for name in marks.split() if name.isidentifier())
-    return "".join(found.closure.source.text(found.node) for found in own if isinstance(found, Function))
+def _under_decorators(run: Run, function: Function, marks: str) -> tuple[bool, bool]:
+    """Whether its body records gradients, and whether it may get copies. The project's decorators are only searched."""
+    enabled = "enable_grad" in marks or (run.tape.grad_enabled and not suggests(marks, Hint.NO_GRAD))
+    may_copy = False
+    for node, name in zip(getattr(function.node, "decorator_list", ()), marks.split(" "), strict=True):
+        if name.endswith("set_grad_enabled"):
+            found = run.evaluate(node, function.closure)
+        else:
+            found = names.look_up(run, name, function.closure) if name.isidentifier() else NONE
+        if isinstance(found, GradMode) and found.enabled is not None:
+            enabled = found.enabled
+        elif isinstance(found, Function):
+            text = found.closure.source.text(found.node)
+            enabled &= "no_grad" not in text or "enable_grad" in marks
+            may_copy |= bool(_COPIES.search(text))
+    return enabled, may_copy
 
 
 def _is_bookkeeping(focus: Source, function: Function, call: Call) -> bool:

@@ -37,6 +37,11 @@ def interpolated(template: str, values: Value) -> Value:
     return (not _WIDE_FIELD.search(template) and computed(lambda *known: template % known, operands)) or number()
 
 
+def formatted(value: Value, spec: Value) -> Value:
+    """`format(value, spec)`."""
+    return (not _WIDE_FIELD.search(str(constant(spec))) and computed(format, [value, spec])) or number()
+
+
 def from_json(text: Value) -> Value:
     """Settings that are spelled out in the source, or as the default of an environment variable."""
     return computed(json.loads, [text]) or number()

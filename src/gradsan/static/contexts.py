@@ -38,6 +38,15 @@ def enter(run: Run, items: Sequence[ast.withitem], body: Sequence[ast.stmt], sco
     return ended[0]
 
 
+def call_mode(run: Run, mode: GradMode, name: str) -> Value:
+    """`__enter__` or `__exit__` of a grad mode, called without `with`."""
+    if name == "__enter__" and mode.enabled is not None:
+        mode.outer, run.tape.grad_enabled = run.tape.grad_enabled, mode.enabled
+    elif name == "__exit__" and mode.enabled is not None:
+        run.tape.grad_enabled = mode.outer
+    return unknown()
+
+
 def _manage(run: Run, node: ast.expr, scope: Scope, inside: Callable[[Value, bool], None]) -> None:
     manager, at = run.evaluate(node, scope), scope.at(node)
     match manager:

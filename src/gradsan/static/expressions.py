@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from gradsan.static import attributes, loops, names, operators
+from gradsan.static import attributes, constants, loops, names, operators
 from gradsan.static.graph import Tensor
 from gradsan.static.run import Run
 from gradsan.static.values import (
@@ -59,7 +59,7 @@ def _binary(run: Run, node: ast.BinOp, scope: Scope) -> Value:
 
 def _unary(run: Run, node: ast.UnaryOp, scope: Scope) -> Value:
     if isinstance(node.op, ast.Not):
-        return Const(run.holds(node, node, scope))
+        return const(run.holds(node, node, scope))
     operand = run.evaluate(node.operand, scope)
     if isinstance(node.op, ast.UAdd):
         return operand
@@ -84,8 +84,12 @@ def _conditional(run: Run, node: ast.IfExp, scope: Scope) -> Value:
 
 def _compare(run: Run, node: ast.Compare, scope: Scope) -> Value:
     if isinstance(node.ops[0], ast.Is | ast.IsNot | ast.In | ast.NotIn):
-        return Const(run.holds(node, node, scope))
-    return operators.compare(run, node, scope)[0]
+        return const(run.holds(node, node, scope))
+    value, negated = operators.compare(run, node, scope)
+    if negated and isinstance(value, Tensor):  # a variable cannot hold "the opposite of", so it gets a truth of its own
+        opposite: Value = value.parts.setdefault(ast.Not, Tensor(dtype=value.dtype))
+        return opposite
+    return value
 
 
 def _sequence(run: Run, node: ast.Tuple | ast.List | ast.Set, scope: Scope) -> Value:
@@ -183,7 +187,14 @@ def _formatted(run: Run, node: ast.JoinedStr, scope: Scope) -> Value:
     values = [run.evaluate(part.value if isinstance(part, ast.FormattedValue) else part, scope) for part in node.values]
     if any(not isinstance(constant(value), str | int) for value in values):
         return number()
-    return Const("".join(str(constant(value)) for value in values))
+    texts = []
+    for part, value in zip(node.values, values, strict=True):
+        if spec := getattr(part, "format_spec", None):
+            value = constants.formatted(value, run.evaluate(spec, scope))
+        if not isinstance(value, Const) or getattr(part, "conversion", -1) != -1:
+            return number()
+        texts.append(str(value.value))
+    return Const("".join(texts))
 
 
 EVALUATORS: dict[type, Callable[[Run, Any, Scope], Value]] = {

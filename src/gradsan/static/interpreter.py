@@ -190,7 +190,7 @@ class Interpreter(Run):
             elif not (taken := case is node.cases[-1]):
                 taken = self.branches.wanted(case, scope.source)
                 self.branches.took(case, scope.source)
-            if taken:
+            if taken and (case.guard is None or self.holds(case.guard, case.guard, scope)):
                 return self.execute(case.body, scope)
         return None
 

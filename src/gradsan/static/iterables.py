@@ -6,7 +6,19 @@ from dataclasses import replace
 
 from gradsan.static import operators
 from gradsan.static.run import Run
-from gradsan.static.values import ROUNDS, Call, Const, Instance, Seq, Value, constant, number, unknown
+from gradsan.static.values import (
+    ROUNDS,
+    Call,
+    Const,
+    Function,
+    Instance,
+    Seq,
+    Value,
+    constant,
+    number,
+    tensors_in,
+    unknown,
+)
 
 
 def _range(run: Run, call: Call) -> Value:
@@ -27,6 +39,31 @@ def _range(run: Run, call: Call) -> Value:
 def _listed(run: Run, call: Call) -> Seq:
     items = run.items(call.args[0], call.at) if call.args else Seq()
     return Seq(items.items[:], items.exact)
+
+
+def sort(run: Run, items: list[Value], call: Call) -> None:
+    """Names and layers keep their order. Which tensor comes first depends on values."""
+    if len(items) > 1 and any(tensor.known or tensor.history.node for tensor in tensors_in(Seq(items), depth=1)):
+        operators.blur(run, items, call.at)
+
+
+def _sorted(run: Run, call: Call) -> Value:
+    made = _listed(run, call)
+    sort(run, made.items, call)
+    return made
+
+
+def _filter(run: Run, call: Call) -> Value:
+    """Drops the items for which the function is known to be false."""
+    function, items = call.get(0, ""), call.get(1, "")
+    if not (isinstance(items, Seq) and isinstance(function, Function)):
+        return items
+
+    def may_pass(item: Value) -> bool:
+        guesses = run.guesses
+        return bool(constant(run.call(function, Call(call.at, [item])), True)) or run.guesses != guesses
+
+    return replace(items, items=list(filter(may_pass, items.items)))
 
 
 def _deque(run: Run, call: Call) -> Value:
@@ -114,7 +151,8 @@ def _next(run: Run, call: Call) -> Value:
 
 
 FUNCTIONS: dict[str, Callable[[Run, Call], Value | None]] = {
-    **dict.fromkeys(("list", "tuple", "sorted", "set"), _listed),
+    **dict.fromkeys(("list", "tuple", "set"), _listed),
+    "sorted": _sorted,
     "collections.deque": _deque,
     **dict.fromkeys(("range", "tqdm.trange", "tqdm.auto.trange"), _range),
     **dict.fromkeys(("tqdm.tqdm", "tqdm.auto.tqdm"), lambda run, call: call.get(0, "iterable", unknown())),
@@ -124,7 +162,7 @@ FUNCTIONS: dict[str, Callable[[Run, Call], Value | None]] = {
     "itertools.product": _product,
     "itertools.chain": _chain,
     "map": _map,
-    "filter": lambda run, call: call.get(1, ""),
+    "filter": _filter,
     "sum": _sum,
     "functools.reduce": _reduce,
     "iter": _iterator,

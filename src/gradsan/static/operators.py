@@ -21,6 +21,7 @@ from gradsan.static.values import (
     Span,
     Value,
     about,
+    const,
     constant,
     key_of,
     name_of,
@@ -138,7 +139,7 @@ def compare(run: Run, node: ast.Compare, scope: Scope) -> tuple[Value, bool]:
         return number(), False
     result = _contains(left, right) if kind is ast.In else _ordered(kind, left, right)
     if result is not None:
-        return Const(result != negated), False
+        return const(result != negated), False
     if kind is ast.In or (kind is ast.Eq and _may_be_an_id(right)):
         run.tape.use_as_data(side for side in (left, right) if isinstance(side, Tensor))
     if kind not in (ast.Is, ast.In) and any(isinstance(side, Tensor) and side.known for side in (left, right)):
@@ -149,7 +150,7 @@ def compare(run: Run, node: ast.Compare, scope: Scope) -> tuple[Value, bool]:
     if kind is ast.Eq and isinstance(other, Const):  # it cannot equal two different constants
         facts = subject.parts.items()
         if known := [key[1] for key, fact in facts if _is_equality(key) and fact.parts.get(bool)]:  # type: ignore[index]
-            return Const((known[0] == other.value) != negated), False
+            return const((known[0] == other.value) != negated), False
     dtype = "number" if subject.dtype == "number" or kind in (ast.Is, ast.In) else "bool"
     return subject.parts.setdefault((kind, key_of(other), subject is left), Tensor(dtype=dtype)), negated  # type: ignore[arg-type]
 
@@ -282,7 +283,13 @@ def set_item(run: Run, container: Value, key: Value, value: Value, at: CallPath)
         if isinstance(index, int) and -len(items) <= index < len(items):
             items[index] = value
         else:
-            items[:] = [run.tensors.opaque("", Call(at, [*items, value])) for _ in items]
+            blur(run, items, at, value)
+
+
+def blur(run: Run, items: list[Value], at: CallPath, *others: Value) -> None:
+    """Forget which item stands where. Each place now holds a value that may come from any of them, or of the others."""
+    mixed = run.tensors.opaque("", Call(at, [*items, *others]))
+    items[:] = [run.tensors.opaque("", Call(at, [mixed])) for _ in items]
 
 
 def delete_item(container: Value, key: Value) -> None:

@@ -24,6 +24,7 @@ from gradsan.static.values import (
     Super,
     Value,
     about,
+    const,
     constant,
     key_of,
     name_of,
@@ -37,6 +38,7 @@ _PLAIN_MODULES = (
     *("numpy.", "scipy.", "pandas.", "sklearn.", "matplotlib.", "cv2.", "PIL."),
 )
 _TYPES = {Seq: {"list", "tuple", "Sequence", "Iterable"}, Map: {"dict", "Mapping", "OrderedDict"}}
+_ABSTRACT_NUMBERS = {"int": ("Number", "Real", "Integral"), "float": ("Number", "Real")}
 
 
 def call(run: Run, name: str, call: Call) -> Value | None:
@@ -50,22 +52,43 @@ def call(run: Run, name: str, call: Call) -> Value | None:
 
 
 def call_method(run: Run, receiver: Seq | Map, name: str, call: Call) -> Value:
-    first = call.get(0, "")
+    """A method of a list, a deque, a set or a dictionary."""
     if name == "copy":
         return replace(receiver, items=receiver.items.copy())  # type: ignore[arg-type]
     if name == "clear":
         receiver.items.clear()
-    elif isinstance(receiver, Map):
+        return NONE
+    if isinstance(receiver, Map):
         return _call_dictionary(run, receiver, name, call)
-    elif name in ("append", "extend", "add"):
-        operators.extend(run, receiver, run.items(first, call.at) if name == "extend" else Seq([first]))
-    elif name == "insert":
-        receiver.items.insert(index if isinstance(index := constant(first), int) else 0, call.get(1, ""))
-    elif name == "reverse":
-        receiver.items.reverse()
-    elif name in ("pop", "popleft") and receiver.items:
-        return receiver.items.pop(0 if name == "popleft" or constant(first) == 0 else -1)
+    return _call_list(run, receiver, name, call)
+
+
+def _call_list(run: Run, receiver: Seq, name: str, call: Call) -> Value:
+    items, first = receiver.items, call.get(0, "")
+    match name:
+        case "append" | "extend" | "add":
+            operators.extend(run, receiver, run.items(first, call.at) if name == "extend" else Seq([first]))
+        case "insert" if isinstance(index := constant(first), int):
+            items.insert(index, call.get(1, ""))
+        case "insert":
+            items.append(call.get(1, ""))
+            operators.blur(run, items, call.at)
+        case "reverse":
+            items.reverse()
+        case "sort":
+            iterables.sort(run, items, call)
+        case "pop" | "popleft" | "remove" if items:
+            if (index := _index_to_remove(items, name, first)) is None:
+                operators.blur(run, items, call.at)
+            return items.pop(index or 0)
     return unknown()
+
+
+def _index_to_remove(items: list[Value], method: str, argument: Value) -> int | None:
+    if method == "remove":
+        return next((index for index, item in enumerate(items) if key_of(item) == key_of(argument)), None)
+    index = 0 if method == "popleft" else -1 if argument is NONE else constant(argument)
+    return index if isinstance(index, int) and -len(items) <= index < len(items) else None
 
 
 def _call_dictionary(run: Run, receiver: Map, name: str, call: Call) -> Value:
@@ -130,18 +153,22 @@ def _is_instance(run: Run, call: Call) -> Value:
         return number()
     match value:
         case Tensor(known=True):
-            return Const("Tensor" in named)
+            is_parameter = value.memory.kind == "parameter" and not value.aliases
+            return const("Tensor" in named or (is_parameter and "Parameter" in named))
         case Tensor():
             return about(value, (isinstance, key_of(wanted)))
         case Const():
-            return Const(bool(named & {cls.__name__ for cls in type(value.value).__mro__}))
+            own = {cls.__name__ for cls in type(value.value).__mro__}
+            return const(bool(named & own.union(*(_ABSTRACT_NUMBERS.get(name, ()) for name in own))))
         case Seq() | Map():
-            return Const(bool(named & _TYPES[type(value)]))
+            return const(bool(named & _TYPES[type(value)]))
         case Instance(kind="", children=Seq(items=[_, *_])) if "tuple" in named:
             return TRUE
         case Instance():
             own = {value.kind.removeprefix("nn."), "Module" if value.kind else ""}
-            return Const(bool(named & own) or any(cls in classes for cls in (value.cls.lineage if value.cls else ())))
+            stems = (name.strip("_").removesuffix("Nd") for name in named if name.startswith("_"))  # as in `_ConvNd`
+            is_layer = bool(named & own) or any(stem in value.kind for stem in stems)
+            return const(is_layer or any(cls in classes for cls in (value.cls.lineage if value.cls else ())))
     return number()
 
 

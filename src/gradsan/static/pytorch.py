@@ -14,6 +14,7 @@ from gradsan.static.values import (
     TRUE,
     Call,
     Const,
+    GradMode,
     Instance,
     Optimizer,
     Seq,
@@ -122,6 +123,8 @@ def _call_helper(run: Run, receiver: Tensor, name: str, call: Call) -> Value | N
     if name in _WRAPPERS and call.args:
         run.tape.stays_on_cpu = False
         return first if len(call.args) == 1 else Seq(call.args)
+    if name == "enter_context" and isinstance(first, GradMode):  # the `with` of the `ExitStack` ends it
+        return run.call_method(first, "__enter__", Call(call.at))
     if name == "get" and call.args:
         return run.tensors.part(receiver, key_of(first))
     if name in ("append", "extend", "update"):

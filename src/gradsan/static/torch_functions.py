@@ -15,6 +15,7 @@ from gradsan.static.values import (
     Instance,
     Seq,
     Value,
+    const,
     constant,
     number,
     tensors_in,
@@ -107,7 +108,7 @@ FUNCTIONS: dict[str, Callable[[Run, Call], Value]] = {
     "inference_mode": lambda run, call: GradMode(call.get(0, "mode", TRUE) is FALSE),
     "enable_grad": lambda run, call: GradMode(True),
     "set_grad_enabled": _set_grad_enabled,
-    "is_grad_enabled": lambda run, call: Const(run.tape.grad_enabled),
+    "is_grad_enabled": lambda run, call: const(run.tape.grad_enabled),
     **dict.fromkeys(
         ("allow_mutation_on_saved_tensors", "saved_tensors_hooks", "save_on_cpu"), lambda *_: GradMode(None, hooks=True)
     ),

@@ -158,6 +158,7 @@ class GradMode:
 
     enabled: bool | None
     hooks: bool = False  # it installs saved-tensor hooks
+    outer: bool = True  # if it was entered without `with`: whether gradients were recorded before
 
 
 Value: TypeAlias = (
