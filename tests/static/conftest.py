@@ -11,6 +11,20 @@ from gradsan.cli import main
 from gradsan.logs.explain import explain
 from gradsan.settings import Settings
 
+MODEL = """\
+import torch
+from torch import nn
+
+from .blocks import squash
+
+
+class Net(nn.Module):
+    def forward(self, x):
+        größe = x.exp()
+        return squash(größe)
+"""
+BLOCKS = "def squash(t):\n    t /= 2\n    return t\n"
+
 
 class Reading:
     """The two commands, in this process."""
@@ -43,3 +57,12 @@ class Reading:
 @pytest.fixture
 def reading(project):
     return Reading()
+
+
+@pytest.fixture
+def package(project):
+    """A model whose helper, in another file, overwrites a saved result."""
+    project.write("net/__init__.py", "")
+    project.write("net/model.py", MODEL)
+    project.write("net/blocks.py", BLOCKS)
+    return project

@@ -12,28 +12,6 @@ from gradsan import detectors
 from gradsan.cli import check as command
 from gradsan.static import calls, paths
 
-MODEL = """\
-import torch
-from torch import nn
-
-from .blocks import squash
-
-
-class Net(nn.Module):
-    def forward(self, x):
-        größe = x.exp()
-        return squash(größe)
-"""
-BLOCKS = "def squash(t):\n    t /= 2\n    return t\n"
-
-
-@pytest.fixture
-def package(project):
-    project.write("net/__init__.py", "")
-    project.write("net/model.py", MODEL)
-    project.write("net/blocks.py", BLOCKS)
-    return project
-
 
 def places(findings, role):
     return [(Path(site["file"]).name, site["line"]) for finding in findings for site in finding[role]]
@@ -60,7 +38,7 @@ def test_check_follows_an_import(package, reading):
 )
 def test_source_as_people_save_it(package, reading, saved):
     clean = reading.check()
-    Path("net/model.py").write_bytes(saved(MODEL))
+    Path("net/model.py").write_bytes(saved(Path("net/model.py").read_text("utf-8")))
     assert [places(reading.check(), role) for role in ("writes", "saves")] == [
         places(clean, "writes"),
         [("model.py", 9)],
@@ -105,7 +83,9 @@ def test_environments_are_skipped(project, reading):
 
 
 def test_an_accepted_fault_is_left_out(package, reading):
-    package.write("net/blocks.py", BLOCKS.replace("/= 2", "/= 2  # gradsan: ignore[argument-write]"))
+    package.write(
+        "net/blocks.py", Path("net/blocks.py").read_text().replace("/= 2", "/= 2  # gradsan: ignore[argument-write]")
+    )
     assert reading.command("check").exit_code == 0
 
 
@@ -124,8 +104,9 @@ def test_a_stack_of_layers_that_nothing_calls(project, reading):
 
 
 def test_several_processes_find_the_same(package, reading):
+    model = Path("net/model.py").read_text("utf-8")
     for index in range(40):
-        package.write(f"net/model_{index}.py", MODEL.replace("squash(größe)", "größe.mul_(2)"))
+        package.write(f"net/model_{index}.py", model.replace("squash(größe)", "größe.mul_(2)"))
     alone = reading.check()
     program = "import gradsan.static.check as s, gradsan.cli as c; s._SECONDS_ALONE = 0; c.main()"
     assert json.loads(package.python("-c", program, "check", "--output-format", "json").stdout)["findings"] == alone
