@@ -96,8 +96,13 @@ def test_a_program_that_is_not_repeatable(project):
     assert "not repeatable" in findings[0]["fixes"][0]["evidence"]
 
 
-def test_an_installed_package_gets_an_upstream_diff_and_a_workaround(project):
-    library = Path(project.write("site-packages/zoo/__init__.py", "def scale(x):\n    x *= 2\n    return x\n"))
+@pytest.mark.parametrize("home", ["site-packages", ".cache"], ids=["copied", "linked"])
+def test_an_installed_package_gets_an_upstream_diff_and_a_workaround(project, home):
+    real = project.write(f"{home}/zoo/__init__.py", "def scale(x):\n    x *= 2\n    return x\n")
+    library = project.folder / "site-packages/zoo/__init__.py"
+    if not library.exists():
+        library.parent.mkdir(parents=True)
+        library.symlink_to(real)
     source = "\n    from zoo import scale\n    def forward(x):\n        return scale(x.exp())\n    train(100)"
     main = Path(project.write("main.py", LOOP + source))
     done, findings = fix(project, "--write", "main.py", env={"PYTHONPATH": str(library.parent.parent)})

@@ -20,7 +20,6 @@ from gradsan.launch.target import Target
 from gradsan.render.text import printable
 from gradsan.repair import job
 from gradsan.repair.trial import Runner
-from gradsan.source.owners import package
 
 
 @click.command("fix", cls=TargetCommand)
@@ -85,5 +84,10 @@ def _progress(console: Console, number: int, purpose: str) -> Iterator[None]:
 
 def _upstream_diff(patch: Patch) -> bytes:
     """With paths as in the package's own repository."""
-    roots = {path: path[: path.rindex(f"-packages{os.sep}{package(path)}")] + "-packages" for path in patch.files}
-    return b"".join(patch.only([path]).diff(root) for path, root in roots.items())
+    return b"".join(patch.only([path]).diff(str(_import_root(Path(path)))) for path in patch.files)
+
+
+def _import_root(file: Path) -> Path:
+    """The folder that holds the file's top package. A link may have led out of site-packages, as into uv's cache."""
+    installed = [folder for folder in file.parents if folder.name.endswith(("site-packages", "dist-packages", ".egg"))]
+    return next(iter(installed or (folder for folder in file.parents if not (folder / "__init__.py").exists())))

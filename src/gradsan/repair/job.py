@@ -69,7 +69,7 @@ def find_fixes(runner: Runner, *, unsafe: bool, pick: Callable[[Finding], int] =
     anywhere = Search(runner, first, sources, policy)
     anywhere.run()
     patch = anywhere.current.patch
-    installed = [path for path in patch.files if not _is_own(path)]
+    installed = sorted({os.path.realpath(name) for name in patch.spellings if not _is_own(name)})
     if not installed:
         return Result(first, anywhere.current, runner.runs, anywhere.settled, patch)
     # What is written must hold without the upstream patch, so it is searched for and proved on its own.
