@@ -235,6 +235,19 @@ def test_ranks_that_have_only_a_variable_are_compared_one_by_one(project):
     assert (verdicts([finding]), "on 2 processes" in finding["fixes"][0]["evidence"]) == (["verified"], True)
 
 
+@pytest.mark.parametrize(
+    ("source", "verdict"),
+    [(LOOP + FAULTY, "verified"), (LOOP.replace("with torch.no_grad():", "if True:"), "not-compared")],
+    ids=["overwritten", "refused"],
+)
+def test_a_trial_runs_on_to_a_fault_in_the_second_stage_of_a_script(project, source, verdict):
+    for name, stage in (("first.py", LOOP), ("second.py", source)):
+        project.write(name, "    from torch import tanh as forward" + stage + "\n    train(20)")
+    _, findings = fix(project, "--", "sh", "-c", f"{sys.executable} first.py; {sys.executable} second.py")
+    checked = re.search(r"of the first (\d+) backward calls", json.loads(Path("report.json").read_text())["summary"])
+    assert (verdicts(findings), int(checked[1]) > 20) == ([verdict], True)
+
+
 def test_a_faultless_program_is_not_trained_for_days(project):
     project.write("main.py", LOOP + "\n    forward = torch.tanh\n    train(10**9)")
     done = project.gradsan("fix", "--search-time", "3", "main.py")

@@ -1,5 +1,6 @@
 """In the program's processes: records a trial's numbers from the first fault on, and stops it a few steps later."""
 
+import atexit
 import json
 import os
 import random
@@ -74,7 +75,8 @@ def sketch(tensor: Tensor) -> Sketch:
 class _Recorder:
     def __init__(self, watcher: "Watcher", folder: Path, steps: int) -> None:
         self._watcher, self._folder, self._steps = watcher, folder, steps
-        self._backwards = self._findings = self._last_fault = 0
+        self._backwards = self._earlier_backwards = records.last_backward_of_ended(folder)
+        self._findings = self._last_fault = 0
         self._is_recording = False
         self._file: Path | None = None
         self._optimizers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
@@ -93,6 +95,7 @@ class _Recorder:
         patches.wrap(Optimizer, "add_param_group", self._add_param_group)
         register_optimizer_step_post_hook(transparent(self._after_step))
         nn.modules.module.register_module_buffer_registration_hook(transparent(self._on_buffer))
+        atexit.register(lambda: (self._folder / f"{records.ENDED}{self._backwards}").touch())
 
     def _add_param_group(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         if optimizer not in self._optimizers:
@@ -127,7 +130,7 @@ class _Recorder:
         if compat.graph_task_id() != -1 or compat.transforms_are_on() or torch.compiler.is_compiling():
             return False
         self._backwards += 1
-        if self._backwards == 1:
+        if self._backwards == self._earlier_backwards + 1:
             (self._folder / stopping.TRAINING).touch()
         if len(self._watcher.findings) > self._findings:
             self._findings = len(self._watcher.findings)
@@ -183,14 +186,16 @@ class _Recorder:
                 sketches = {name: sketch(each) for name, each in tensors if each is not None and _is_readable(each)}
         except Exception as error:  # it ends the trial, and must not pass for the program's own
             raise GradsanError(f"gradsan failed to read the numbers that it compares: {error!r}") from error
-        if self._file is None:
-            is_rank = compat.is_distributed()
-            name = f"rank {torch.distributed.get_rank()}" if is_rank else repeatable.process_label()
-            self._file = self._folder / (name.replace(":", "-") + records.SUFFIX)
+        self._file = self._file or self._folder / (self._process_name() + records.SUFFIX)
         if sketches:
             record = Record(kind, moment or f"backward {self._backwards}", self._backwards, sketches)
             with self._file.open("a") as file:
                 file.write(json.dumps(asdict(record)) + "\n")
+
+    def _process_name(self) -> str:
+        name = f"rank {torch.distributed.get_rank()}" if compat.is_distributed() else repeatable.process_label()
+        stage = f" after backward {self._earlier_backwards}" if self._earlier_backwards else ""
+        return name.replace(":", "-") + stage
 
 
 def _is_readable(tensor: Tensor) -> bool:

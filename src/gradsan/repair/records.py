@@ -16,6 +16,7 @@ from gradsan.model.words import counted
 
 SUFFIX = ".records"  # after a process's rank or name
 FAULT = "fault-"  # before the number of a backward that met a new fault. Recording starts at the first of them.
+ENDED = "ended-"  # before the number of the last backward of a process that has ended
 STEPS = "GRADSAN_FIX_STEPS"
 
 TOLERANCE = 2e-5  # of a tensor's norm: a copy may change the order in which floats are summed
@@ -57,7 +58,16 @@ def read(folder: Path) -> Records:
 
 
 def faults(folder: Path) -> list[int]:
-    return [int(path.name.removeprefix(FAULT)) for path in folder.glob(FAULT + "*")]
+    return _marks(folder, FAULT)
+
+
+def last_backward_of_ended(folder: Path) -> int:
+    """The number from which a new process counts on, so that each stage of a script has numbers of its own."""
+    return max(_marks(folder, ENDED), default=0)
+
+
+def _marks(folder: Path, prefix: str) -> list[int]:
+    return [int(path.name.removeprefix(prefix)) for path in folder.glob(prefix + "*")]
 
 
 @dataclass(frozen=True)

@@ -171,7 +171,9 @@ def _result(patch: Patch, outcome: Outcome, plan: Plan, ending: Ending) -> Run:
             "was not looked for; raise --search-time, or use `gradsan run`"
         )
     outcome.was_stopped = ending.reason not in (Reason.FINISHED, Reason.HUNG)
-    faults = records.faults(folder) or [finding.backward + 1 for finding in outcome.findings]
+    # A fault that ends its process leaves no mark, as no backward follows it.
+    last = records.last_backward_of_ended(folder)
+    faults = records.faults(folder) or [max(finding.backward, last) + 1 for finding in outcome.findings]
     ran_out_of_time = ending.reason == Reason.NO_FAULT_IN_TIME
     recorded = records.read(folder)
     return Run(patch, outcome, recorded, faults, error, outcome.was_stopped, obstacle, ran_out_of_time, folder)
