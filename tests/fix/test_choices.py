@@ -169,6 +169,18 @@ def test_a_forward_that_updates_a_weight_from_others_is_not_cut(project):
     assert (text, "get no gradient" in report.findings[0].fixes[0].unsafe) == ("", True)
 
 
+def test_two_unpatched_faults_of_one_line_are_both_reported(project):
+    _, report = fix(project, "a, b = net(x).exp(), other(x).exp()\na += 1; b += 1\nloss = (a * b * 0).sum()\nloss.backward()")
+    assert [finding.writes[0].column for finding in report.findings] == [1, 9]
+
+
+def test_a_nan_keeps_its_own_advice(project):
+    source = "loss = (net(x) * 0).sqrt().sum()\nloss.backward()\ntorch.optim.SGD(net.parameters(), 0.1).step()"
+    text, report = fix(project, source)
+    [advice] = report.findings[0].fixes
+    assert (text, advice.edits, report.summary) == ("", (), "1 fault in 1 run: 1 without a patch")
+
+
 def test_a_terminal_is_asked(project, monkeypatch):
     _, report = fix(project, READ_LATER)
     monkeypatch.setattr(picks, "_is_terminal", lambda: True)

@@ -96,7 +96,7 @@ def _with_workaround(fault: Settled, local: list[Settled]) -> Settled:
 
 def report(result: Result, *, written: bool) -> Report:
     for fault in result.settled:
-        if not fault.finding.fixes:
+        if not fault.has_patch:
             fault.finding.notes["tried"] = "\n".join(fault.tried) or "no rewrite applies to this code"
         elif fault.refused_suggestion:
             fault.finding.notes["refused"] = fault.refused_suggestion
@@ -121,7 +121,7 @@ def _summary(result: Result, written: bool) -> str:
 
 
 def _fate(fault: Settled, written: bool) -> str:
-    if not fault.finding.fixes:
+    if not fault.has_patch:
         return "without a patch"
     label = _LABELS[fault.finding.fixes[0].verdict]
     if is_upstream(fault.finding):

@@ -1,5 +1,6 @@
 """Trying candidates until every fault has a patch or has run out of them."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -36,11 +37,16 @@ class Settled:
     refused_suggestion: str = ""  # the same, for the one that `gradsan run` prints
     still_fails: bool = False  # with its patch, the program fails at another fault before it gets any further
 
+    @property
+    def has_patch(self) -> bool:
+        """Whether a patch was found, taken or not."""
+        return any(fix.edits for fix in self.finding.fixes)
+
 
 class Search:
     def __init__(self, runner: Runner, first: Run, sources: Sequence[str], policy: Policy) -> None:
         self._runner, self._sources, self._policy = runner, sources, policy
-        self._left: set[Hashable] = set()
+        self._left: Counter[Hashable] = Counter()  # the faults that stay unpatched, by identity
         self._failed_together = False
         self._unproven: list[Settled] = []  # patched, in runs that never got past them
         self._proven = first
@@ -49,7 +55,7 @@ class Search:
 
     def run(self) -> None:
         reference = None
-        while unsettled := [f for f in self.current.findings if identity(self.current, f) not in self._left]:
+        while unsettled := self._unsettled():
             self.current.patch.show_to_linecache()
             if len(self.settled) >= _FAULTS:
                 self._leave(unsettled[0], []).tried = [f"nothing: one run of `gradsan fix` takes on {_FAULTS} faults"]
@@ -61,6 +67,16 @@ class Search:
                 self._fix(tester, *ranked[0])
         self._take_back_unproven()
         Patch().show_to_linecache()
+
+    def _unsettled(self) -> list[Finding]:
+        """The faults that are still to be taken on. Those of one line share an identity, and are left in order."""
+        left, unsettled = self._left.copy(), []
+        for finding in self.current.findings:
+            if left[key := identity(self.current, finding)]:
+                left[key] -= 1
+            else:
+                unsettled.append(finding)
+        return unsettled
 
     def _candidates(self, finding: Finding) -> list[Candidate]:
         editable = (c for c in candidates(finding) if all(self._policy.may_edit(edit.file) for edit in c.edits))
@@ -115,7 +131,7 @@ class Search:
         """Other faults that the patch happened to remove are settled by it too. Returns the first one's record."""
         own = {id(finding): self._settle(finding, offered) for finding, offered in fixes}
         remaining = {identity(run, finding) for finding in run.findings}
-        gone = [f for f in self.current.findings if identity(self.current, f) not in remaining | self._left]
+        gone = [finding for finding in self._unsettled() if identity(self.current, finding) not in remaining]
         others = [self._settle(finding, fixes[0][1][:1]) for finding in gone if id(finding) not in own]
         self._unproven += [*own.values(), *others]
         self.current = run
@@ -133,8 +149,9 @@ class Search:
             self.current = self._proven
 
     def _leave(self, finding: Finding, fixes: list[Fix]) -> Settled:
-        self._left.add(identity(self.current, finding))
-        return self._settle(finding, fixes, is_patched=False)
+        """Settles a fault without patching it. With no fix to show, it keeps its detector's advice."""
+        self._left[identity(self.current, finding)] += 1
+        return self._settle(finding, fixes or finding.fixes, is_patched=False)
 
     def _settle(self, finding: Finding, fixes: list[Fix], *, is_patched: bool = True) -> Settled:
         self.settled.append(Settled(self._as_on_disk(finding, list(fixes)), is_patched))
