@@ -85,6 +85,12 @@ def test_off_and_on_again_and_within_other_magics(cell):
     assert cell(f"%%time\n{SILENT}").text.count("error[") == 1
 
 
+@pytest.mark.parametrize("switch", ["off", "on"])
+def test_a_switch_within_a_cell_loses_no_finding(cell, switch):
+    done = cell(f"%gradsan on --keep-going\n{SILENT}\n%gradsan {switch}")
+    assert done.text.count("error[data-write]") == 1
+
+
 def test_a_refused_write_is_explained_after_pytorchs_error(cell):
     done = cell(f"%%gradsan\n{SAVE}\nw += 1")
     assert done.error == "RuntimeError"

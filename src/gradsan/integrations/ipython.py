@@ -67,6 +67,7 @@ class _Notebook:
             match [word for word in words if word != "--keep-going"]:
                 case ["off"]:
                     self._every_cell = None
+                    self._report()
                     self._stop()
                 case [] | ["on"]:
                     self._every_cell = self._begin(keep_going)
@@ -94,11 +95,15 @@ class _Notebook:
         # The result lacks an error that `%%capture`, or `%%time` in IPython 7, has shown and not passed on.
         error = None if _last_shown_error() is self._earlier_error else _last_shown_error()
         self._earlier_error = None
+        self._report(error)
+        if not self._every_cell:
+            self._stop()
+
+    def _report(self, error: BaseException | None = None) -> None:
+        """Ends the running stretch, and prints what it saw that its error has not shown."""
         printed = _as_printed(error)  # before the watch can add a note
         if (seen := self._watch.end(error)) is None:
             return
-        if not self._every_cell:
-            self._stop()
         seen.findings = [finding for finding in seen.findings if error or not finding.may_have_been_caught]
         whole = seen.report()
         report = Report(
@@ -116,6 +121,7 @@ class _Notebook:
             raise GradsanError("PyTorch is not installed")
         chosen = settings.load()
         chosen = replace(chosen, keep_going=chosen.keep_going or keep_going)
+        self._report()
         self._watch.begin(chosen)
         self._undo_timing = self._undo_timing or timed_cells.keep_their_source(live.shell())
         return chosen
