@@ -40,12 +40,18 @@ def test_a_file_saved_on_windows(project):
         ("ignore = 'data-write'", "`ignore` must be a list"),
         ("keep-going = 'no'", "`keep-going` must be true or false"),
         ("copy-limit = 4", "`copy-limit` must be a size with its unit"),
+        ("select = ['nonfinit']", "unknown detector `nonfinit`; did you mean `nonfinite`?"),
+        ("select = []", "`select` is empty"),
         ("ignore = [", "cannot read"),
     ],
 )
 def test_mistakes_are_named(project, text, message):
     with pytest.raises(GradsanError, match=re.escape(message)):
         loaded(project, text)
+
+
+def test_a_detector_is_selected_by_either_spelling(project):
+    assert loaded(project, "select = ['freed_graph', 'node-error']").select == ("freed_graph", "node_error")
 
 
 def test_by_code(project):

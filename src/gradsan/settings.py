@@ -112,8 +112,8 @@ def _each(parse: Callable[[str, str], str]) -> Callable[[object, str], tuple[str
 
 
 def _detector(name: str, where: str) -> str:
-    known = [detector.replace("_", "-") for detector in catalogue.detectors()]
-    if name not in known:
+    known = list(catalogue.detectors())
+    if name.replace("-", "_") not in known:
         hint = did_you_mean(name, known) or f"; the detectors are {', '.join(known)}"
         raise GradsanError(f"{where}: unknown detector `{name}`{hint}")
     return name.replace("-", "_")
