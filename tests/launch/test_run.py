@@ -238,11 +238,12 @@ def test_an_error_counts_when_it_ends_a_process_of_a_command_that_succeeds(proje
     assert warning.startswith("the program caught PyTorch's error, so this is not counted: main.py:7:")
 
 
-def test_a_failure_of_a_detector_does_not_end_in_no_faults(project):
-    source = """
+@pytest.mark.parametrize("event", ["backward.finished", "watch_ending"])
+def test_a_failure_of_a_detector_does_not_end_in_no_faults(project, event):
+    source = f"""
         import torch
         from gradsan.watching.watcher import session
-        session().watchers.tell([lambda: 1 / 0])
+        session().{event}.append(lambda _: 1 / 0)
         torch.ones(1, requires_grad=True).backward()
     """
     _, report = run_json(project, project.write("main.py", source))

@@ -40,8 +40,10 @@ class Writer:
         self._watcher: Watcher | None = None
         self._for_good = ExitStack()
         self._begin()
+        atexit.register(self._update)  # before the watch starts, so as to run after its own exit handlers
 
     def follow(self, watcher: "Watcher") -> None:
+        """Keeps the journal current with the started watcher's counts, blind spots and errors."""
         from gradsan.engine.shared.errors import Errors
         from gradsan.watching.watcher import session
 
@@ -50,7 +52,6 @@ class Writer:
         errors = session().use(Errors, self._for_good)
         errors.printed.append(partial(self._note_error, PRINTED))
         session().program_failed.append(partial(self._note_error, ENDED))
-        atexit.register(self._update)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._begin)
 
