@@ -51,7 +51,8 @@ _SPELLINGS: dict[str, tuple[str, Callable[[tuple[int, ...]], tuple[int, ...]]]] 
     "symlink": ("symlinkat", lambda a: (a[0], AT_FDCWD, a[1])),
     "chmod": ("fchmodat", lambda a: (AT_FDCWD, *a[:2])),
 }
-_UNGUARDED = ("fchmod", "fchmodat", "utimensat")  # by Landlock, so the kernel must never make them on a real file
+# Landlock does not guard these, or `truncate` only from Linux 6.2, so the kernel must never make them on a real file.
+_UNGUARDED = ("fchmod", "fchmodat", "utimensat", "truncate")
 
 
 class FileCalls:

@@ -25,7 +25,7 @@ class Limits:
         if self.ban == Ban.NONE:
             return (
                 "the runs are not isolated: they work in a copy of the project, but can change its large files and "
-                "anything outside it"
+                "folders, anything outside it, and any file by its absolute path"
             )
         return "the runs cannot change your files, and what they write is discarded; their network calls are real"
 
