@@ -183,7 +183,7 @@ def test_a_nan_keeps_its_own_advice(project):
 
 def test_a_terminal_is_asked(project, monkeypatch):
     _, report = fix(project, READ_LATER)
-    monkeypatch.setattr(picks, "_is_terminal", lambda: True)
+    monkeypatch.setattr(picks, "is_terminal", lambda: True)
     ask = click.command()(lambda: click.echo(picks.Picker({}, may_ask=True)(report.findings[0])))
     done = CliRunner().invoke(ask, input="3\n2\n")
     assert (done.stdout.split()[-1], "y = y + 1" in done.stderr, "exp().clone()" in done.stderr) == ("2", True, True)

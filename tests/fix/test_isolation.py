@@ -295,7 +295,7 @@ def test_this_system_isolates():
 
 
 def test_without_a_ban_nothing_is_run(project, monkeypatch):
-    monkeypatch.setattr(limits, "why_no_isolation", lambda: "Landlock is not available")
+    monkeypatch.setattr("gradsan.cli.fix.why_no_isolation", lambda: "Landlock is not available")
     project.write("main.py", f"open({str(project.folder / 'ran')!r}, 'w')")
     refused = CliRunner().invoke(main, ["fix", "main.py"])
     assert (refused.exit_code, os.path.exists("ran")) == (2, False)

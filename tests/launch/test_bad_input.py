@@ -1,5 +1,7 @@
 import sys
+from unittest import mock
 
+import click
 import pytest
 from click.testing import CliRunner
 
@@ -54,6 +56,12 @@ def test_a_failure_while_reporting_keeps_the_programs_status(project, monkeypatc
     result = CliRunner().invoke(main, ["run", project.write("main.py", f"raise SystemExit({status})")])
     assert result.exit_code == expected
     assert "ZeroDivisionError" in result.output
+
+
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, click.Abort])
+def test_an_interrupt_does_not_pass_for_findings(project, monkeypatch, interrupt):
+    monkeypatch.setattr(run, "launch", mock.Mock(side_effect=interrupt))
+    assert CliRunner().invoke(main, ["run", project.write("main.py", "")]).exit_code == 130
 
 
 def test_a_failure_at_start_up_leaves_the_program_its_own_error(project):

@@ -38,9 +38,9 @@ class _Commands(click.Group):
             _fail(str(error))
         except click.UsageError as error:
             _fail(f"{error.format_message()} (see `{(error.ctx or ctx).command_path} --help`)")
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, click.Abort):  # the latter is Ctrl-C at a question
             sys.exit(130)  # click would exit with 1, which means findings
-        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except Exception as error:
             sys.excepthook(type(error), error, error.__traceback__)

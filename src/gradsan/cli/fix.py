@@ -12,13 +12,16 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from gradsan import settings
+from gradsan import render, settings
 from gradsan.cli import picks
-from gradsan.cli.options import TargetCommand, output_options, trial_limits, trial_options, write_report
+from gradsan.cli.options import TargetCommand, output_options, write_report
 from gradsan.edits.patch import Patch
 from gradsan.launch.target import Target
+from gradsan.model.errors import GradsanError
 from gradsan.render.text import printable
 from gradsan.repair import job
+from gradsan.repair.isolation.limits import SEARCH_TIME, SYSTEMS_BAN, Limits, why_no_isolation
+from gradsan.repair.isolation.plan import Ban
 from gradsan.repair.trial import Runner
 
 
@@ -39,16 +42,23 @@ from gradsan.repair.trial import Runner
     metavar="N",
     help="Steps to compare from the last fault on, after which each run is stopped. [default: 5]",
 )
-@trial_options
+@click.option(
+    "--search-time",
+    type=click.FloatRange(min=0, min_open=True),
+    default=SEARCH_TIME,
+    metavar="SECONDS",
+    help=f"How long to train in search of a first fault. [default: {SEARCH_TIME:g}]",
+)
+@click.option("--no-isolation", is_flag=True, help="Run the program without the system's protection of your files.")
 @output_options
 def command(
     target: Target, write: bool, unsafe_fixes: bool, pick: dict[str, int], steps: int,
     no_isolation: bool, search_time: float, output_format: str, output_file: Path | None,
 ) -> None:  # fmt: skip
     """Write a patch for each fault, and prove it by comparing gradients."""
-    limits = trial_limits(no_isolation, search_time)
+    limits = Limits(Ban.NONE if no_isolation else _working_ban(), search_time)
     # Anything else on stderr would spoil a report that a program is to read from there.
-    console = Console(stderr=True, soft_wrap=True, quiet=output_format not in ("full", "concise") and not output_file)
+    console = Console(stderr=True, soft_wrap=True, quiet=output_format not in render.FOR_PEOPLE and not output_file)
     console.print(Text(f"gradsan: the program will be run several times, each until {steps} steps past its last fault"))
     console.print(Text(f"gradsan: {limits.notice}"))
     picker = picks.Picker(pick, may_ask=not (unsafe_fixes or console.quiet))
@@ -67,12 +77,21 @@ def command(
         result.own.unedited().show_to_linecache()  # the report quotes the faults as they were
     write_report(report, output_format, output_file, err=True)
     if result.upstream.files:
-        console.print(Text("\ngradsan: the upstream patch, which is never applied to an installed package:"))
-        for line in _upstream_diff(result.upstream).decode(errors="replace").splitlines():
-            console.print(Text(line if line.replace("\t", " ").isprintable() else printable(line)))
+        _print_upstream(console, result.upstream)
     if not write:
         click.echo(result.own.diff(root), nl=False)
     sys.exit(int(bool(result.unpatched if write else result.settled)))
+
+
+def _working_ban() -> Ban:
+    """This system's ban on writing. If it does not hold, asks on a terminal to go without, and otherwise refuses."""
+    if not (why := why_no_isolation()):
+        return SYSTEMS_BAN
+    problem = f"the program cannot be kept from changing your files here: {printable(why)}"
+    question = f"gradsan: {problem}.\nRun it several times all the same, in a copy of the project?"
+    if picks.is_terminal() and click.confirm(question, err=True):
+        return Ban.NONE
+    raise GradsanError(f"{problem}; nothing was run. --no-isolation runs it in a copy of the project")
 
 
 @contextmanager
@@ -82,9 +101,13 @@ def _progress(console: Console, number: int, purpose: str) -> Iterator[None]:
         yield
 
 
-def _upstream_diff(patch: Patch) -> bytes:
-    """With paths as in the package's own repository."""
-    return b"".join(patch.only([path]).diff(str(_import_root(Path(path)))) for path in patch.files)
+def _print_upstream(console: Console, patch: Patch) -> None:
+    """Prints the patch for installed packages, with paths as in each package's own repository."""
+    console.print(Text("\ngradsan: the upstream patch, which is never applied to an installed package:"))
+    for path in patch.files:
+        diff = patch.only([path]).diff(str(_import_root(Path(path))))
+        for line in diff.decode(errors="replace").splitlines():
+            console.print(Text(line if line.replace("\t", " ").isprintable() else printable(line)))
 
 
 def _import_root(file: Path) -> Path:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
@@ -12,10 +12,6 @@ from gradsan.launch.target import Target
 from gradsan.model.errors import GradsanError
 from gradsan.model.findings import Report
 from gradsan.render import files
-from gradsan.render.text import printable
-
-if TYPE_CHECKING:
-    from gradsan.repair.isolation.limits import Limits
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -48,37 +44,6 @@ def output_options(function: _Function) -> _Function:
     return click.option(
         "--output-format", type=click.Choice(render.FORMATS), default="full", help="How to write it. [default: full]"
     )(function)
-
-
-def trial_options(function: _Function) -> _Function:
-    """Gives the command `no_isolation: bool` and `search_time: float`, for `trial_limits`."""
-    from gradsan.repair.isolation.limits import SEARCH_TIME
-
-    function = click.option(
-        "--no-isolation", is_flag=True, help="Run the program without the system's protection of your files."
-    )(function)
-    return click.option(
-        "--search-time",
-        type=click.FloatRange(min=0, min_open=True),
-        default=SEARCH_TIME,
-        metavar="SECONDS",
-        help=f"How long to train in search of a first fault. [default: {SEARCH_TIME:g}]",
-    )(function)
-
-
-def trial_limits(no_isolation: bool, search_time: float) -> "Limits":
-    """The limits for trials. Where they can't be isolated, asks on a terminal and otherwise refuses."""
-    from gradsan.repair.isolation.limits import Limits, why_no_isolation
-    from gradsan.repair.isolation.plan import Ban
-
-    if not no_isolation:
-        if not (why := why_no_isolation()):
-            return Limits(search_time=search_time)
-        problem = f"the program cannot be kept from changing your files here: {printable(why)}"
-        question = f"gradsan: {problem}.\nRun it several times all the same, in a copy of the project?"
-        if not (sys.stdin.isatty() and sys.stderr.isatty() and click.confirm(question, err=True)):
-            raise GradsanError(f"{problem}; nothing was run. --no-isolation runs it in a copy of the project")
-    return Limits(Ban.NONE, search_time)
 
 
 def write_report(report: Report, output_format: str, output_file: Path | None, *, err: bool = False) -> None:

@@ -34,12 +34,15 @@ def place_of(finding: Finding) -> str:
     return files.place(site.file, site.line, os.path.relpath(site.file)) if site else _EVERY_FAULT
 
 
-def _is_terminal() -> bool:
+def is_terminal() -> bool:
+    """Whether the user can be asked a question."""
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
 @dataclass
 class Picker:
+    """Chooses among a fault's patches for the search."""
+
     picks: dict[str, int]
     may_ask: bool
     _used: set[str] = field(default_factory=set)
@@ -50,15 +53,15 @@ class Picker:
             if place in self.picks:
                 self._used.add(place)
                 return self.picks[place]
-        if not (self.may_ask and len(finding.fixes) > 1 and _is_terminal()):
+        if not (self.may_ask and len(finding.fixes) > 1 and is_terminal()):
             return 0
         click.echo("\n" + full.plain_text([finding]) + "\n", err=True)
         question = "gradsan: which patch? 1 keeps the program's results"
         return int(click.prompt(question, KEEPS_RESULTS, type=click.IntRange(KEEPS_RESULTS, USUAL), err=True))
 
     def warnings(self) -> list[str]:
-        unused = (place for place in self.picks if place not in self._used)
-        return [f"--pick had no effect, as no fault {f'at {place} ' * bool(place)}has a choice" for place in unused]
+        unused = (f"fault at {place}" if place else "fault" for place in self.picks if place not in self._used)
+        return [f"--pick had no effect, as no {fault} has a choice" for fault in unused]
 
 
 def explain_choices(faults: list[Settled], *, written: bool) -> None:

@@ -48,8 +48,6 @@ def command(
     outcome = launch(target, chosen, on_write=on_write, on_news=reporter.news)
     if debug and outcome.findings and not outcome.debugged:
         outcome.warnings.append("--pdb did not stop, as the write did not happen again; put `breakpoint()` before it")
-    is_unchecked = outcome.failures or outcome.why_unchecked()
-    status = outcome.returncode or (FINDINGS if outcome.findings else MISUSE if is_unchecked else 0)
     try:
         reporter.finish(outcome)
     except Exception as error:
@@ -57,7 +55,14 @@ def command(
             raise
         with suppress(OSError):  # the program's own failure decides the exit status
             click.echo(f"gradsan: error: {error if isinstance(error, GradsanError) else repr(error)}", err=True)
-    exit_as(status)
+    exit_as(outcome.returncode or _verdict(outcome))
+
+
+def _verdict(outcome: Outcome) -> int:
+    """The exit status for a program that succeeded."""
+    if outcome.findings:
+        return FINDINGS
+    return MISUSE if outcome.failures or outcome.why_unchecked() else 0
 
 
 class _Reporter:

@@ -10,13 +10,13 @@ from pathlib import Path
 from gradsan.repair.isolation.plan import Ban, Ending, Plan
 
 SEARCH_TIME = 60.0  # seconds
-_SYSTEMS_BAN = {"linux": Ban.LANDLOCK, "darwin": Ban.SANDBOX_EXEC}.get(sys.platform, Ban.NONE)
+SYSTEMS_BAN = {"linux": Ban.LANDLOCK, "darwin": Ban.SANDBOX_EXEC}.get(sys.platform, Ban.NONE)
 _TRY_TO_WRITE = 'echo changed > "$0"; read text < "$0"; echo "$text"'
 
 
 @dataclass(frozen=True)
 class Limits:
-    ban: Ban = _SYSTEMS_BAN
+    ban: Ban = SYSTEMS_BAN
     search_time: float = SEARCH_TIME  # of training without a fault
 
     @property
@@ -32,19 +32,19 @@ class Limits:
 
 def why_no_isolation() -> str:
     """Tries out the ban on a file of gradsan's own. Empty if it holds."""
-    if _SYSTEMS_BAN == Ban.NONE:
+    if SYSTEMS_BAN == Ban.NONE:
         return "that needs Linux or macOS"
     with tempfile.TemporaryDirectory(prefix="gradsan-") as folder:
         scratch, outside = Path(folder, "scratch").resolve(), Path(folder, "file")
         scratch.mkdir()
         outside.write_text("intact\n")
         command = ["/bin/sh", "-c", _TRY_TO_WRITE, str(outside)]
-        plan = Plan(command, folder, _SYSTEMS_BAN, str(scratch), str(scratch), os.getpid(), SEARCH_TIME)
+        plan = Plan(command, folder, SYSTEMS_BAN, str(scratch), str(scratch), os.getpid(), SEARCH_TIME)
         done = subprocess.run(plan.keeper_command(), stdin=subprocess.DEVNULL, capture_output=True, check=False)
         if failure := Ending.read(plan.folder).failure:
             return failure
         if outside.read_text() != "intact\n":
             return "a write got past the ban"
-        if done.stdout != (b"changed\n" if _SYSTEMS_BAN == Ban.LANDLOCK else b"intact\n"):
+        if done.stdout != (b"changed\n" if SYSTEMS_BAN == Ban.LANDLOCK else b"intact\n"):
             return f"a command does not work under the ban ({done.stderr.decode(errors='replace').strip()})"
     return ""
