@@ -86,7 +86,7 @@ def pytest_runtest_logreport(report):
     if not report.passed:
         running["outcome"] = report.outcome
     if hasattr(report, "gradsan"):
-        running["findings"] += [finding["code"] for finding in json.loads(report.gradsan)[0]]
+        running["findings"] += [finding["code"] for finding in json.loads(report.gradsan)["findings"]]
 
 
 def pytest_sessionfinish():

@@ -38,11 +38,16 @@ def add_magics(shell: Any) -> "_Notebook":
 
 
 def _as_line_magic(lines: list[str]) -> list[str]:
-    """A true cell magic would run the cell itself, and lose its line numbers, its value, `await` and its failure."""
+    """Turns `%%gradsan` into a line magic.
+
+    A true cell magic would run the cell itself, and lose its line numbers, its value, `await` and its failure.
+    """
     return [re.sub(r"^%%gradsan\b", "%gradsan cell", line) for line in lines[:1]] + lines[1:]
 
 
 class _Notebook:
+    """One shell's watch: the magic, and the reports at the end of each cell."""
+
     def __init__(self) -> None:
         self._watch = ScopedWatch(report_in_error=True)
         self._every_cell: Settings | None = None

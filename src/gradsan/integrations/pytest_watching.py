@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Generator
+from copy import deepcopy
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,7 +22,7 @@ from gradsan.render import files
 
 
 class Watching:
-    """Its hooks are wrappers of the old style, as pluggy 1.0 knows no other."""
+    """The hooks that watch each test. They are wrappers of the old style, as pluggy 1.0 knows no other."""
 
     def __init__(self, config: pytest.Config, is_watched: Callable[[pytest.Item], bool]) -> None:
         self._is_watched = is_watched
@@ -91,11 +92,14 @@ class Watching:
 
 
 def _attach(report: Any, seen: Outcome, findings: list[Finding]) -> None:
-    """As text, which xdist can carry to its controller."""
-    report.gradsan = json.dumps([[finding.to_json() for finding in findings], seen.backwards, seen.report().warnings])
+    """Puts what was seen on a test's report, as text, which xdist can carry to its controller."""
+    as_json = [finding.to_json() for finding in findings]
+    report.gradsan = json.dumps({"findings": as_json, "backwards": seen.backwards, "warnings": seen.report().warnings})
 
 
 class _Totals:
+    """Sums up the tests' reports, from this process or from xdist's workers."""
+
     def __init__(self) -> None:
         self.failures: list[tuple[pytest.TestReport, list[Finding]]] = []
         self.cut_short = False
@@ -109,17 +113,18 @@ class _Totals:
             if report.when not in ("setup", "teardown") and not report.skipped:  # a call, or a worker's crash
                 self._unwatched.add(report.nodeid)
             return
-        findings, backwards, warnings = json.loads(report.gradsan)
-        self._warnings |= dict.fromkeys(warnings)
+        seen = json.loads(report.gradsan)
+        findings = [Finding.from_json(finding) for finding in seen["findings"]]
+        self._warnings |= dict.fromkeys(seen["warnings"])
         if findings and not report.failed:
             self._excused.add(report.nodeid)
             return
-        self._backwards += backwards
+        self._backwards += seen["backwards"]
         if findings:
-            self.failures.append((report, list(map(Finding.from_json, findings))))
+            self.failures.append((report, findings))
 
     def report(self) -> Report:
-        findings = merge(Finding.from_json(f.to_json()) for _, found in self.failures for f in found)  # merges copies
+        findings = merge(deepcopy(finding) for _, found in self.failures for finding in found)  # merging changes them
         seen = Outcome(0, watched=True, findings=findings, backwards=self._backwards, blind_spots=list(self._warnings))
         report = seen.report()
         parts = [report.summary] if findings or self._backwards or not self._excused else []

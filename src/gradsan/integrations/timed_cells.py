@@ -34,6 +34,6 @@ def keep_their_source(shell: Any) -> Callable[[], None]:
 
 
 def _at_its_line(source: str, cell: str) -> str:
-    """With as many empty lines before it as it has lines above it in the cell."""
+    """The source, with as many empty lines before it as it has lines above it in the cell."""
     places = magics.places(notebooks.source_lines(source), magics.masked(notebooks.source_lines(cell))) or ()
     return "\n" * next((index - own for own, (index, shift) in enumerate(places) if shift is not None), 0) + source

@@ -24,13 +24,18 @@ class Alarm:
         return cls(folder)
 
     def sound(self, reason: str, finding: str = "") -> None:
-        """`finding` is JSON. The first alarm stays, unless only a later one has a finding."""
+        """Stores the reason, and the finding's JSON if it fits.
+
+        The first alarm stays, unless only a later one has a finding.
+        """
         earlier_reason, earlier_finding = self.read()
-        text = f"{' '.join(reason.split())}\n{finding * (len(finding) < SIZE // 2)}\0".encode(errors="replace")
+        finding = finding if len(finding) < SIZE // 2 else ""
+        text = f"{' '.join(reason.split())}\n{finding}\0".encode(errors="replace")
         if not earlier_reason or (finding and not earlier_finding):
             self._memory[: len(text)] = text
 
     def read(self) -> tuple[str, str]:
+        """The reason and the finding's JSON. Each is empty if there is none."""
         reason, _, finding = self._memory[: self._memory.find(b"\0", 0)].decode(errors="replace").partition("\n")
         return reason, finding
 

@@ -76,6 +76,8 @@ class _AfterTorch:
 
 
 class _Process:
+    """Starts this process's watch, and leaves the launcher notes on how that went."""
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._environment = dict(os.environ)  # the program may clear its own before it imports torch
@@ -90,7 +92,7 @@ class _Process:
             self._leave_note(FAILED, f"gradsan failed to start: {error!r}")
 
     def map_alarm(self) -> "Alarm | None":
-        """Comes before torch is loaded, as the launcher takes a process with torch and no alarm for unreached."""
+        """Maps the alarm. Do so before torch is loaded: a process with torch and no alarm counts as unreached."""
         from gradsan.launch.alarm import Alarm
 
         try:

@@ -112,17 +112,11 @@ class _Journals:
     def outcome(self, returncode: int | None, signals: list[int]) -> Outcome:
         readers = self._readers.values()
         alarm, rescued = self._alarm.read()
-        faults, shown = _parsed(rescued), []
-        for reader in readers:
-            for finding in reader.findings():
-                if returncode or journal.ENDED in reader.fates or not finding.may_have_been_caught:
-                    faults.append(finding)
-                elif journal.PRINTED in reader.fates:
-                    shown.append(finding)
+        faults, shown = self._findings(has_failed=bool(returncode))
         return Outcome(
             returncode,
             signals,
-            findings=merge(faults),
+            findings=merge([*_parsed(rescued), *faults]),
             backwards=sum(reader.backwards for reader in readers),
             processes=sum(reader.backwards > 0 for reader in readers),
             started=(self._folder / child.STARTED).exists(),
@@ -135,6 +129,17 @@ class _Journals:
             warnings=[_not_counted(finding) for finding in merge(shown)],
             sources={name: lines for reader in readers for name, lines in reader.sources.items()},
         )
+
+    def _findings(self, *, has_failed: bool) -> tuple[list[Finding], list[Finding]]:
+        """Those that count, and those whose error the program caught and printed. Other caught errors are dropped."""
+        faults, shown = [], []
+        for reader in self._readers.values():
+            for finding in reader.findings():
+                if has_failed or journal.ENDED in reader.fates or not finding.may_have_been_caught:
+                    faults.append(finding)
+                elif journal.PRINTED in reader.fates:
+                    shown.append(finding)
+        return faults, shown
 
     def _still_training(self, returncode: int | None) -> list[str]:
         """A warning for each job that a successful command left in the background."""

@@ -88,7 +88,7 @@ class _Shell(InteractiveShell):
 
 
 def _traceback(error: BaseException) -> str:
-    """As Python prints it, with places by cell and without the frames that run the cells."""
+    """The traceback as Python prints it, with places by cell and without the frames that run the cells."""
     whole = traceback.TracebackException.from_exception(error)
     pending = [whole]
     while pending:
@@ -115,6 +115,7 @@ def _warning(message: object, category: type[Warning], filename: str, lineno: in
 
 
 def _run(file: str, shell: Any) -> int:
+    """Runs the cells up to the first that fails. Returns the exit status."""
     notebook = files.notebook(file)
     failures: list[BaseException] = []
     # The event also comes for a cell within a cell, whose failure `%%capture` does not pass on.

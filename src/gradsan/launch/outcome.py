@@ -63,7 +63,8 @@ class Outcome:
         if why := self.why_unchecked():
             return f"nothing was checked: {why}"
         calls = counted(self.backwards, "backward call")
-        reach = f"in {'the first ' * self.was_stopped}{calls}" if self.backwards else "before any backward call"
+        calls = f"the first {calls}" if self.was_stopped else calls
+        reach = f"in {calls}" if self.backwards else "before any backward call"
         reach += f" across {self.processes} processes" if self.processes > 1 else ""
         if self.findings:
             summary = f"{counted(len(self.findings), 'fault')} {reach}"

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
@@ -22,7 +22,7 @@ def supervise(command: Sequence[str], tick: Callable[[], None], **options: Any) 
     """Runs the command, calling `tick` meanwhile. Returns its return code, and the signals that came for it."""
     events: SimpleQueue[int] = SimpleQueue()
     received: list[int] = []
-    with _signals_into(events), _Witness() as witness:
+    with _signals_into(events), closing(_Witness()) as witness:
         try:
             process = subprocess.Popen(command, close_fds=False, preexec_fn=_dying_with_parent(), **options)
         except OSError as error:
@@ -47,10 +47,12 @@ def supervise(command: Sequence[str], tick: Callable[[], None], **options: Any) 
 
 
 def is_running(pid: int) -> bool:
-    import psutil
+    """Whether any thread of the process is left. One whose main thread has ended reads as a zombie."""
+    import psutil  # here, where it does not delay the program's start
 
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.Error:
         return False
 
@@ -85,28 +87,32 @@ class _Witness:
     Ctrl-C, `killpg` and job schedulers signal every process of the job, so they also end an idle `cat` beside it.
     """
 
-    def __enter__(self) -> "_Witness":
-        self._process: subprocess.Popen[bytes] | None = None
-        with suppress(OSError):  # without `cat`, only SIGTERM is forwarded
-            if sys.platform != "win32":
-                self._process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, cwd="/")
-        return self
+    def __init__(self) -> None:
+        self._process = _idle_process()
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._process:
             self._process.kill()
             self._process.communicate()
 
     def saw(self, number: int, pid: int) -> bool:
+        """Whether the process `pid` has had this signal already."""
         if sys.platform == "win32" or not self._process:  # a console signals all of its processes
             return number != signal.SIGTERM
         try:
             seen = self._process.wait(0.05) == -number
-            self.__exit__()
-            self.__enter__()
+            self.close()
+            self._process = _idle_process()
             return seen and os.getpgid(pid) == os.getpgrp()
         except (subprocess.TimeoutExpired, ProcessLookupError):
             return False
+
+
+def _idle_process() -> "subprocess.Popen[bytes] | None":
+    with suppress(OSError):  # without `cat`, only SIGTERM is forwarded
+        if sys.platform != "win32":
+            return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, cwd="/")
+    return None
 
 
 def _dying_with_parent() -> Callable[[], object] | None:

@@ -20,6 +20,7 @@ class Target:
 
     @staticmethod
     def starts_at(word: str) -> bool:
+        """Whether this word of a command line begins the program, and so ends gradsan's own options."""
         return word in ("--", "-") or word.startswith("-m") or not word.startswith("-")
 
     @classmethod
@@ -67,7 +68,7 @@ def _check_notebook(file: str, *arguments: str) -> None:
 
 
 def _check_module(module: str) -> None:
-    """Looks only for the top package, since finding a submodule would run its parents."""
+    """Refuses a missing top package. It looks no further, since finding a submodule would run its parents."""
     top = module.partition(".")[0]
     if not top or not (PathFinder.find_spec(top, [os.getcwd()]) or top in sys.modules or find_spec(top)):
         raise GradsanError(f"no such module: {module}")

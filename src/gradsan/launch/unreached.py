@@ -19,6 +19,7 @@ class Unreached:
         self.warnings: dict[str, None] = {}
 
     def look(self) -> None:
+        """Adds a warning for each such process that is running now. Call it often; it limits its own cost."""
         if sys.platform != "linux" or time.monotonic() < self._next_look:
             return
         import psutil  # here, where it does not delay the program's start
@@ -37,7 +38,7 @@ class Unreached:
 
 
 def _warning(words: list[str]) -> str:
-    command = shlex.join([Path(words[0]).name, *words[1:_WORDS]]) + " ..." * (len(words) > _WORDS)
+    command = shlex.join([Path(words[0]).name, *words[1:_WORDS]]) + (" ..." if len(words) > _WORDS else "")
     return (
         f"`{command}` imported torch out of gradsan's reach, and was not checked; install gradsan for that Python, "
         "or put `gradsan run` directly before its script"

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import psutil
 
-from gradsan.launch.process import FORWARDED, exit_as
+from gradsan.launch.process import FORWARDED, exit_as, is_running
 from gradsan.repair import overlay
 from gradsan.repair.isolation.plan import Ban, Ending, Plan, Reason
 from gradsan.repair.isolation.scratch import remove_tree
@@ -23,7 +23,7 @@ _MACOS_BAN = '(version 1) (allow default) (deny file-write*) (allow file-write* 
 
 
 def main(plan_file: str) -> NoReturn:
-    """Exits as the command did, and with 0 if it was stopped at the intended point."""
+    """Runs the plan's command. Exits as that did, and with 0 if it was stopped at the intended point."""
     plan = Plan.read(plan_file)
     keeper = _Keeper(plan)
     try:
@@ -50,6 +50,7 @@ class _Keeper:
         return not psutil.pid_exists(self._plan.parent) if os.name == "nt" else os.getppid() != self._plan.parent
 
     def keep(self, cleanup: ExitStack) -> Ending:
+        """Starts the command and waits for the trial's end. Closing `cleanup` ends its processes."""
         plan = self._plan
         self._outlive_the_parent()
         cleanup.callback(remove_tree, plan.workspace)
@@ -61,7 +62,7 @@ class _Keeper:
             sandbox = Sandbox(plan, cleanup)
             cleanup.callback(self._kill_all)
             return Ending(self._wait(sandbox.start(environment), sandbox.check), refusals=sandbox.refusals)
-        ban = ["/usr/bin/sandbox-exec", "-D", f"S={plan.scratch}", "-p", _MACOS_BAN] * (plan.ban != Ban.NONE)
+        ban = [] if plan.ban == Ban.NONE else ["/usr/bin/sandbox-exec", "-D", f"S={plan.scratch}", "-p", _MACOS_BAN]
         cleanup.callback(self._kill_all)
         environment["PWD"] = plan.directory
         command = subprocess.Popen([*ban, *plan.command], cwd=plan.directory, env=environment, process_group=0)
@@ -98,11 +99,12 @@ class _Keeper:
         if sys.platform != "linux":  # there, one that detaches itself is known only by its environment
             for process in psutil.process_iter(["environ"]):
                 is_ours = (process.info["environ"] or {}).get(overlay.FOLDER) == self._plan.folder
-                processes += [process] * (is_ours and process not in (psutil.Process(), *psutil.Process().parents()))
-        return [process for process in processes if _is_alive(process)]
+                if is_ours and process not in (psutil.Process(), *psutil.Process().parents()):
+                    processes.append(process)
+        return [process for process in processes if is_running(process.pid)]
 
     def _kill_all(self) -> None:
-        """Suspends them first, so that none sees its child die and goes on to its next command."""
+        """Kills the trial's processes. All are suspended first, so that none sees its child die and goes on."""
         deadline = time.monotonic() + 30  # one may be stuck in a driver
         while (processes := self._living()) and time.monotonic() < deadline:
             for act in (psutil.Process.suspend, psutil.Process.kill):
@@ -111,10 +113,3 @@ class _Keeper:
                         act(process)
             time.sleep(_POLL)
         psutil.wait_procs(psutil.Process().children(), timeout=0)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    except psutil.Error:
-        return False
