@@ -105,7 +105,7 @@ def observe(seen, call, args, kwargs, names, trigger, weights, writes):
         return
     if writes or not args or outputs[0] is not args[0]:
         seen.nodes.add(outputs[0].grad_fn.name())
-    outputs[0].abs().sum().backward() if outputs[0].is_complex() else outputs[0].sum().backward()
+    (outputs[0].abs() if outputs[0].is_complex() else outputs[0]).sum().backward()
     owners = {memory(outputs[0]): "result"} | {memory(weight): "weight" for weight in weights}
     for name, value in [*zip(names, args, strict=False), *kwargs.items()][writes:]:
         owners |= {memory(tensor): name for tensor in tensors_in(value)}

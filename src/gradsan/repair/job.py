@@ -26,6 +26,8 @@ _LABELS = {
 
 @dataclass
 class Result:
+    """What the search for patches came to."""
+
     first: Run
     last: Run  # of the program with the patch for the user's files
     runs: int
@@ -54,16 +56,18 @@ def _sources(first: Run) -> list[str]:
     seen = list(dict.fromkeys([*(frame.file for frame in frames), *callers]))
     folders = {str(project_root()), *(os.path.dirname(file) for file in seen if _is_own(file) and os.path.isfile(file))}
     roots = [folder for folder in folders if not any(folder.startswith(other + os.sep) for other in folders)]
-    return [*seen, *python_files(roots)] if first.findings else []
+    return [*seen, *python_files(roots)]
 
 
-def find_fixes(runner: Runner, *, unsafe: bool, pick: Callable[[Finding], int] = lambda _: 0) -> Result:
+def find_fixes(runner: Runner, *, unsafe: bool, pick: Callable[[Finding], int]) -> Result:
+    """Runs the program as it is, and searches for a patch for each fault that it meets."""
     first = runner.run(Patch(), "the program as it is, with right gradients from copies")
     if not first.findings:
         if why := first.obstacle or (first.error and f"the program failed before any fault: {first.error}"):
             raise GradsanError(why)
         if why := first.outcome.why_unchecked():
             raise GradsanError(f"nothing was checked: {why}")
+        return Result(first, first, runner.runs)
     sources = _sources(first)
     policy = Policy(unsafe, pick, lambda file: owner(file) in (Owner.PROJECT, Owner.LIBRARY), _is_own)
     anywhere = Search(runner, first, sources, policy)
@@ -80,6 +84,7 @@ def find_fixes(runner: Runner, *, unsafe: bool, pick: Callable[[Finding], int] =
 
 
 def _with_workaround(fault: Settled, local: list[Settled]) -> Settled:
+    """The fault with what the search in the user's own files, which settled `local`, made of it."""
     finding = fault.finding
     twin = next((other for other in local if other.finding.key == finding.key), None)
     if not is_upstream(finding):
@@ -100,15 +105,15 @@ def report(result: Result, *, written: bool) -> Report:
             fault.finding.notes["tried"] = "\n".join(fault.tried) or "no rewrite applies to this code"
         elif fault.refused_suggestion:
             fault.finding.notes["refused"] = fault.refused_suggestion
-    outcome, last = result.first.outcome, result.last
-    warnings = [*outcome.report().warnings, *filter(None, {result.first.obstacle, last.obstacle})]
+    as_it_is, last = result.first.outcome.report(), result.last
+    warnings = [*as_it_is.warnings, *filter(None, dict.fromkeys([result.first.obstacle, last.obstacle]))]
     if last.was_stopped and not (last.obstacle or last.ran_out_of_time):
         warnings.append("a fault that first appears later was not looked for; raise --steps, or use `gradsan run`")
     elif last.error and not result.unpatched:
         warnings.append(f"nothing was checked past the point where the program fails: {last.error}")
     findings = [fault.finding for fault in result.settled]
-    summary = _summary(result, written) if findings else outcome.report().summary
-    return Report(findings, summary, warnings, incomplete=outcome.report().incomplete or bool(last.obstacle))
+    summary = _summary(result, written) if findings else as_it_is.summary
+    return Report(findings, summary, warnings, incomplete=as_it_is.incomplete or bool(last.obstacle))
 
 
 def _summary(result: Result, written: bool) -> str:
@@ -125,10 +130,11 @@ def _fate(fault: Settled, written: bool) -> str:
         return "without a patch"
     label = _LABELS[fault.finding.fixes[0].verdict]
     if is_upstream(fault.finding):
-        return f"with an upstream patch ({label})" + " and a workaround" * fault.is_patched
+        return f"with an upstream patch ({label})" + (" and a workaround" if fault.is_patched else "")
     if fault.still_fails:
-        return "with a patch after which the program still fails" + " (needs --unsafe-fixes)" * (not fault.is_patched)
+        held_back = "" if fault.is_patched else " (needs --unsafe-fixes)"
+        return f"with a patch after which the program still fails{held_back}"
     if fault.is_patched:
-        choice = " and with a second choice" * bool(fault.finding.fixes[0].choice)
+        choice = " and with a second choice" if fault.finding.fixes[0].choice else ""
         return f"{'fixed' if written else 'with a patch'} ({label}){choice}"
     return f"with a patch that needs --unsafe-fixes ({label})"

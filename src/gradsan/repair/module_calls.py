@@ -18,7 +18,7 @@ from gradsan.edits.holders.project import CALLS, UNKNOWN_LAYER
 from gradsan.engine.values.weak_table import WeakTable
 from gradsan.source.owners import Owner, owner
 
-_Layer = str | tuple[str, int]
+_Layer = str | tuple[str, int]  # a name of PyTorch's, or the file and line of a function
 _MODULE_FILE = nn.Module.__call__.__code__.co_filename
 
 
@@ -49,7 +49,7 @@ class _ModuleCalls:
                 self._write("autocast", [], [])
 
     def _note_attributes(self, root: nn.Module) -> None:
-        """Covers the submodules that only evaluation calls."""
+        """Notes what each attribute of the modules runs, which covers the submodules that only evaluation calls."""
         for module in root.modules():
             self._calls.setdefault(module, set())
             parts = [(name, [*_layers(child)]) for name, child in module.named_children() if not name.isdecimal()]
@@ -76,7 +76,7 @@ def _end(code: CodeType, instruction: int) -> tuple[int | None, int | None]:
 
 
 def _function(function: Any) -> _Layer:
-    """One that a module holds in an attribute, as in `self.act = F.relu`."""
+    """What a function runs: the place of its source, or its name if it is PyTorch's."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code and owner(code.co_filename) is not Owner.TORCH:
         return code.co_filename, code.co_firstlineno
@@ -85,6 +85,7 @@ def _function(function: Any) -> _Layer:
 
 
 def _layers(module: nn.Module) -> Iterator[_Layer]:
+    """What a call of the module runs, in order. A trailing `_` marks a layer that works in place."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     if any(not str(getattr(hook, "__module__", "")).startswith(("torch.", "gradsan.")) for hook in hooks):
         yield UNKNOWN_LAYER
@@ -100,5 +101,5 @@ def _layers(module: nn.Module) -> Iterator[_Layer]:
             yield from _layers(child)
     else:
         layer = next(kind for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn.modules"))
-        is_in_place = bool(getattr(module, "inplace", False))
-        yield UNKNOWN_LAYER if layer is nn.Module else f"nn.{layer.__name__}" + "_" * is_in_place
+        suffix = "_" if getattr(module, "inplace", False) else ""
+        yield UNKNOWN_LAYER if layer is nn.Module else f"nn.{layer.__name__}{suffix}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from gradsan.edits.editing import Candidate, Inapplicable
 from gradsan.edits.holders.project import ModuleCalls, Project
@@ -12,6 +13,11 @@ from gradsan.repair.verify import Verdict, is_refused, judge, lost_gradient
 
 _TRIALS = 8  # for each fault
 KEEPS_RESULTS, USUAL = 1, 2  # the numbers of the choices
+
+
+class Attempt(NamedTuple):
+    run: Run
+    verdict: Verdict
 
 
 @dataclass(frozen=True)
@@ -42,14 +48,17 @@ class Tester:
     def doubt(self, candidate: Candidate) -> str:
         """Why it may change a result even if the compared steps match."""
         if candidate not in self._doubts:
-            why = candidate.why_numbers_differ * candidate.by_design
+            why = candidate.why_numbers_differ if candidate.by_design else ""
             self._doubts[candidate] = why or candidate.why_results_may_change(self._project)
         return self._doubts[candidate]
 
     def options(
         self, finding: Finding, ranked: Sequence[Candidate], is_shown_only: Callable[[Candidate], bool]
     ) -> Options:
-        """`is_shown_only` is true of a patch that is never written, and so needs no safer one."""
+        """Tries a fault's candidates in order, and keeps the best of each kind.
+
+        `is_shown_only` is true of a patch that is never written, and so needs no safer one.
+        """
         found, trials = Options(), 0
         for candidate in ranked:
             if trials >= _TRIALS or not self._is_worth_trying(candidate, finding, found):
@@ -82,14 +91,16 @@ class Tester:
             return not self.doubt(candidate) or (is_unmatched and _is_same_intent(candidate, found.usual.candidate))
         return not found.usual
 
-    def attempt(self, candidate: Candidate, targets: Sequence[Finding]) -> tuple[Run, Verdict] | None:
+    def attempt(self, candidate: Candidate, targets: Sequence[Finding]) -> Attempt | None:
+        """Runs the program with the candidate, and judges that run. None if its edits do not apply."""
         try:
             patch = self._reference.patch.edited(candidate.edits)
         except Inapplicable:
             return None
         if (key := tuple(patch.contents.items())) not in self._runs:
             self._runs[key] = self._runner.run(patch, candidate.title, self._reference.faults)
-        return self._runs[key], judge(self._reference, self._runs[key], targets, reorders=candidate.reorders)
+        run = self._runs[key]
+        return Attempt(run, judge(self._reference, run, targets, reorders=candidate.reorders))
 
     def _repeats(self) -> bool:
         if self._is_repeatable is None:
@@ -98,6 +109,7 @@ class Tester:
         return self._is_repeatable
 
     def fix_of(self, candidate: Candidate, run: Run, verdict: Verdict) -> Fix:
+        """The candidate as the report shows it, with its label. The verdict must not be a refusal."""
         patch = self._reference.patch
         edits = tuple(replace(edit, line=patch.original_line(edit.file, edit.line)) for edit in candidate.edits)
         if verdict.label == "differs":
@@ -109,6 +121,7 @@ class Tester:
 
 
 def _add(found: Options, option: Option, is_safe: bool) -> None:
+    """Enters a tested patch as the safe or the usual one."""
     differs = option.fix.verdict == "changes-training"
     first = found.usual if found.usual and found.usual.fix.verdict == "changes-training" else None
     if first and not differs and _is_same_intent(option.candidate, first.candidate):

@@ -73,6 +73,8 @@ def sketch(tensor: Tensor) -> Sketch:
 
 
 class _Recorder:
+    """Appends a sketch of the losses, gradients, weights and buffers to this process's file at each step."""
+
     def __init__(self, watcher: "Watcher", folder: Path, steps: int) -> None:
         self._watcher, self._folder, self._steps = watcher, folder, steps
         self._backwards = self._earlier_backwards = records.last_backward_of_ended(folder)
@@ -126,7 +128,10 @@ class _Recorder:
         return gradients
 
     def _count_backward(self) -> bool:
-        """Returns whether to record it. Ranks learn of each other's faults from the folder, and so stop together."""
+        """Counts a backward call that has returned, and tells whether to record it.
+
+        Ranks learn of each other's faults from the folder, and so stop together.
+        """
         if compat.graph_task_id() != -1 or compat.transforms_are_on() or torch.compiler.is_compiling():
             return False
         self._backwards += 1
@@ -156,7 +161,7 @@ class _Recorder:
         weights = list(self._weights_of(optimizer))
         self._record(Kind.STEP_GRADIENT, ((name, weight.grad) for name, weight in weights), moment)
         self._record(Kind.STEP_WEIGHT, weights, moment)
-        self._steps_since_fault[number] += self._backwards >= self._last_fault
+        self._steps_since_fault[number] += int(self._backwards >= self._last_fault)
         if min(self._steps_since_fault.values()) >= self._steps:
             stopping.stop_here(self._folder)
 

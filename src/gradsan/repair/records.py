@@ -79,7 +79,10 @@ class Comparison:
 
 
 def compare(reference: Records, trial: Records, *, reorders: bool = False) -> Comparison:
-    """With `reorders`, backward calls can't be paired, so the optimizers' view and the set of losses are compared."""
+    """Compares two runs, process by process.
+
+    With `reorders`, backward calls can't be paired, so the optimizers' view and the set of losses are compared.
+    """
     pairs: list[tuple[Record, Record]] = []
     idle = _idle_weights(reference) & _idle_weights(trial)
     reference, trial = _without(idle, reference), _without(idle, trial)
@@ -103,6 +106,11 @@ def compare(reference: Records, trial: Records, *, reorders: bool = False) -> Co
             return Comparison()
         if reorders and has_steps and (lost := next(_unmatched_losses(expected, actual), None)):
             return Comparison(f"the loss of {lost.moment}{where} no longer occurs")
+    return _without_difference(pairs, reference, reorders)
+
+
+def _without_difference(pairs: list[tuple[Record, Record]], reference: Records, reorders: bool) -> Comparison:
+    """An agreement, unless the records that match would have done so for almost any patch."""
     gradients = [record for record, _ in pairs if record.kind in _GRADIENTS]
     if not gradients:
         return Comparison()
@@ -115,7 +123,7 @@ def compare(reference: Records, trial: Records, *, reorders: bool = False) -> Co
 
 
 def _idle_weights(records: Records) -> set[str]:
-    """Those that get no gradient and never change. They may hold whatever `torch.empty` found in memory."""
+    """The weights that get no gradient and never change. They may hold whatever `torch.empty` found in memory."""
     histories = [pair for own in records.values() for pair in _histories(own).items()]
     changing = {name for name, (first, *rest) in histories if not rest or any(other != first for other in rest)}
     return {name for name, _ in histories} - changing - with_gradient(records)
@@ -129,15 +137,16 @@ def _without(names: set[str], records: Records) -> Records:
 
 
 def _is_telling(gradients: Record) -> bool:
-    """NaNs and zeros come out the same for almost any patch."""
+    """Whether the gradients are finite and not all zero."""
     sketches = gradients.sketches.values()
     return any(norm for norm, *_ in sketches) and not any(nonfinite for _, nonfinite, *_ in sketches)
 
 
 def _difference(expected: Record, actual: Record) -> str:
+    """The first way in which two records differ, or an empty string."""
     if odd := sorted(expected.sketches.keys() ^ actual.sketches.keys()):
         return f"only one of the runs has a {expected.kind} for {odd[0]}"
-    floor = _NOISE * max(sketch[0] for sketch in expected.sketches.values()) * (expected.kind != Kind.BUFFER)
+    floor = 0 if expected.kind == Kind.BUFFER else _NOISE * max(norm for norm, *_ in expected.sketches.values())
     for name, sketch in expected.sketches.items():
         (norm, nonfinite, *projections), (other_norm, other_nonfinite, *others) = sketch, actual.sketches[name]
         gap = max(abs(norm - other_norm), math.dist(projections, others) / math.sqrt(len(others)))
@@ -151,13 +160,14 @@ def _difference(expected: Record, actual: Record) -> str:
 
 
 def _unmatched_losses(expected: list[Record], actual: list[Record]) -> Iterator[Record]:
-    """Those at either end may have moved out of the recorded stretch."""
+    """The expected losses that no longer occur, but for those at either end, which may have left the recording."""
     others = [record for record in actual if record.kind == Kind.LOSS]
     losses = [record for record in expected if record.kind == Kind.LOSS and record.backward < actual[-1].backward]
     return (loss for loss in losses[1:-1] if all(_difference(loss, other) for other in others))
 
 
 def _agreement(pairs: list[tuple[Record, Record]], processes: int) -> str:
+    """The sentence that says what was compared."""
     kinds = Counter(record.kind for record, _ in pairs)
     nouns = {
         "losses": kinds[Kind.LOSS],
@@ -169,10 +179,10 @@ def _agreement(pairs: list[tuple[Record, Record]], processes: int) -> str:
     steps = kinds[Kind.STEP_WEIGHT] // processes
     span = counted(steps, "optimizer step") if steps else counted(kinds[Kind.GRADIENT] // processes, "backward call")
     is_exact = all(record.sketches == other.sketches for record, other in pairs)
-    has_nan = any(sketch[1] for record, _ in pairs for sketch in record.sketches.values())
+    has_nan = any(nonfinite for record, _ in pairs for _, nonfinite, *_ in record.sketches.values())
+    subject = f"{', '.join(first)} and {last}" if first else last
     return (
-        f"{', '.join(first)}{' and ' * bool(first)}{last} match the reference "
-        f"{'exactly' if is_exact else f'to {TOLERANCE:g}'} over {span}"
+        f"{subject} match the reference {'exactly' if is_exact else f'to {TOLERANCE:g}'} over {span}"
         + (f" on {processes} processes" if processes > 1 else "")
         + ("; both runs have infinities or NaNs at some steps" if has_nan else "")
     )
@@ -192,7 +202,7 @@ def with_gradient(records: Records) -> set[str]:
 
 
 def starved_optimizers(records: Records) -> set[str]:
-    """Those that step, and never have a gradient."""
+    """The optimizers that step, and never have a gradient."""
     stepped, fed = (_names(records, kind) for kind in (Kind.STEP_WEIGHT, Kind.STEP_GRADIENT))
     return {name.partition(" of ")[2] for name in stepped} - {name.partition(" of ")[2] for name in fed}
 

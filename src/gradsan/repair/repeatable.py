@@ -32,7 +32,7 @@ def process_label() -> str:
     """A name for this process that is the same in each run, and differs between ranks."""
     ranks = [f"{name}={os.environ[name]}" for name in _RANK_VARIABLES if name in os.environ]
     name = multiprocessing.current_process().name
-    return " ".join(ranks + [name] * (not ranks or name != "MainProcess"))
+    return " ".join(ranks if ranks and name == "MainProcess" else [*ranks, name])
 
 
 def install(folder: Path) -> None:

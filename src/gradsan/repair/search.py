@@ -44,6 +44,8 @@ class Settled:
 
 
 class Search:
+    """Builds up one patch, fault by fault. Each accepted candidate's run is the reference for the next."""
+
     def __init__(self, runner: Runner, first: Run, sources: Sequence[str], policy: Policy) -> None:
         self._runner, self._sources, self._policy = runner, sources, policy
         self._left: Counter[Hashable] = Counter()  # the faults that stay unpatched, by identity
@@ -83,11 +85,13 @@ class Search:
         return list(islice(editable, _CANDIDATES))
 
     def _fix_together(self, tester: Tester, ranked: list[tuple[Finding, list[Candidate]]]) -> bool:
-        """Tries the best candidates of independent faults in one run."""
+        """Tries the best candidates of independent faults in one run. Returns whether they were taken."""
+        if len(ranked) < 2 or self._failed_together:
+            return False
         chosen: list[tuple[Finding, Candidate]] = []
         edits: tuple[Edit, ...] = ()
         for finding, best in ((finding, options[0]) for finding, options in ranked if options):
-            if len(ranked) < 2 or self._failed_together or best.reorders or is_refused(finding) or tester.doubt(best):
+            if best.reorders or is_refused(finding) or tester.doubt(best):
                 continue
             try:
                 self.current.patch.edited(edits + best.edits)
@@ -99,16 +103,17 @@ class Search:
             return False
         tested = tester.attempt(Candidate(f"{len(chosen)} fixes together", edits), [finding for finding, _ in chosen])
         fixes = [(finding, [tester.fix_of(best, *tested)]) for finding, best in chosen] if tested else []
-        if not (tested and tested[1].label == "matches" and all(fix.verdict == "verified" for _, [fix] in fixes)):
+        if not (tested and tested.verdict.label == "matches" and all(fix.verdict == "verified" for _, [fix] in fixes)):
             self._failed_together = True
             return False
-        self._accept(fixes, tested[0])
+        self._accept(fixes, tested.run)
         return True
 
     def _fix(self, tester: Tester, finding: Finding, ranked: list[Candidate]) -> None:
+        """Tries one fault's candidates, and settles it with the chosen one or with none."""
         options = tester.options(finding, ranked, self._is_shown_only)
         offered = {n: option for n, option in ((KEEPS_RESULTS, options.safe), (USUAL, options.usual)) if option}
-        fixes = {n: replace(option.fix, choice=n * (len(offered) > 1)) for n, option in offered.items()}
+        fixes = {n: replace(option.fix, choice=n if len(offered) > 1 else 0) for n, option in offered.items()}
         number = self._choose(finding, options, fixes)
         if number in offered:
             settled = self._accept([(finding, [fixes.pop(number), *fixes.values()])], offered[number].run)
@@ -128,7 +133,7 @@ class Search:
         return USUAL if self._policy.unsafe and (options.is_usual_better or not options.safe) else KEEPS_RESULTS
 
     def _accept(self, fixes: list[tuple[Finding, list[Fix]]], run: Run) -> Settled:
-        """Other faults that the patch happened to remove are settled by it too. Returns the first one's record."""
+        """Takes the run's patch for these faults, and for others that it removes. Returns the first one's record."""
         own = {id(finding): self._settle(finding, offered) for finding, offered in fixes}
         remaining = {identity(run, finding) for finding in run.findings}
         gone = [finding for finding in self._unsettled() if identity(self.current, finding) not in remaining]
@@ -140,7 +145,7 @@ class Search:
         return own[id(fixes[0][0])]
 
     def _take_back_unproven(self) -> None:
-        """Nothing counts as fixed unless the patched program ran past it."""
+        """Takes back the patches that the program never ran past, or with `unsafe` only labels them."""
         for settled in self._unproven:
             settled.still_fails, settled.is_patched = True, self._policy.unsafe
             evidence = "with this patch the program fails at another fault before it finishes a further backward call"
@@ -151,13 +156,15 @@ class Search:
     def _leave(self, finding: Finding, fixes: list[Fix]) -> Settled:
         """Settles a fault without patching it. With no fix to show, it keeps its detector's advice."""
         self._left[identity(self.current, finding)] += 1
-        return self._settle(finding, fixes or finding.fixes, is_patched=False)
+        advice = [fix for fix in finding.fixes if not fix.edits]
+        return self._settle(finding, fixes or advice, is_patched=False)
 
     def _settle(self, finding: Finding, fixes: list[Fix], *, is_patched: bool = True) -> Settled:
         self.settled.append(Settled(self._as_on_disk(finding, list(fixes)), is_patched))
         return self.settled[-1]
 
     def _as_on_disk(self, finding: Finding, fixes: list[Fix]) -> Finding:
+        """A copy of the finding with these fixes, and with lines numbered as in the unpatched files."""
         data = replace(finding, fixes=[], observed={}).to_json()
         self._renumber(data)
         return replace(Finding.from_json(data), fixes=fixes, observed=finding.observed)
@@ -165,5 +172,6 @@ class Search:
     def _renumber(self, data: object) -> None:
         if isinstance(data, dict) and "end_line" in data:
             data |= {end: self.current.patch.original_line(data["file"], data[end]) for end in ("line", "end_line")}
-        for part in data.values() if isinstance(data, dict) else data if isinstance(data, list | tuple) else ():
-            self._renumber(part)
+        if isinstance(data, dict | list | tuple):
+            for part in data.values() if isinstance(data, dict) else data:
+                self._renumber(part)

@@ -6,7 +6,7 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,12 +44,13 @@ _TRACKERS_OFF = {
 
 @dataclass(frozen=True)
 class Run:
+    """What one trial gave."""
+
     patch: Patch
     outcome: Outcome
     records: records.Records
     faults: list[int]  # the backward calls that met a new fault
     error: str = ""  # why the program failed
-    was_stopped: bool = False
     obstacle: str = ""  # why it was stopped before it trained
     ran_out_of_time: bool = False  # it was stopped after the search time, having met no fault
     folder: Path = Path()  # what its processes recorded
@@ -58,26 +59,31 @@ class Run:
     def findings(self) -> list[Finding]:
         return self.outcome.findings
 
+    @property
+    def was_stopped(self) -> bool:
+        return self.outcome.was_stopped
+
 
 class Runner:
+    """Runs the trials of one program. `folder` is an empty one, and the only place that they can write to."""
+
     def __init__(
         self, target: Target, config: Settings, steps: int, folder: Path,
         progress: Callable[[int, str], AbstractContextManager[object]], limits: Limits | None = None,
     ) -> None:  # fmt: skip
-        """`folder` is an empty one, and the only place that the runs can write to."""
         self._target, self._config, self._steps = target, replace(config, keep_going=True), steps
         self._scratch, self._progress, self._limits = folder.resolve(), progress, limits or Limits()
         self._longest: float | None = None
         self.runs = 0
 
-    def run(self, patch: Patch, purpose: str, faults: Iterable[int] = (), env: Mapping[str, str] | None = None) -> Run:
-        """`faults` are those of the run to compare with, so that the same steps are recorded."""
+    def run(self, patch: Patch, purpose: str, faults: Iterable[int] = ()) -> Run:
+        """Runs the patched program. `faults` are those of the run to compare with, to record the same steps."""
         self.runs += 1
         began = time.monotonic()
         try:
             plan = self._plan(patch, faults)
             with self._progress(self.runs, purpose):
-                outcome = self._launch(plan, patch, self._environment(plan) | dict(env or {}))
+                outcome = self._launch(plan, patch, self._environment(plan))
         except OSError as error:
             raise GradsanError(f"cannot set up a trial in {self._scratch}: {error}") from None
         ending = Ending.read(plan.folder)
@@ -95,15 +101,15 @@ class Runner:
         for fault in faults:
             (folder / f"{records.FAULT}{fault}").touch()
         return Plan(
-            list(self._target.command),
-            os.getcwd(),
-            self._limits.ban,
-            str(self._scratch),
-            str(folder),
-            os.getpid(),
-            self._limits.search_time,
-            None if self._longest is None else _SLOWEST * self._longest + 60,
-            overlay.save(patch.contents, str(folder)),
+            command=list(self._target.command),
+            directory=os.getcwd(),
+            ban=self._limits.ban,
+            scratch=str(self._scratch),
+            folder=str(folder),
+            parent=os.getpid(),
+            search_time=self._limits.search_time,
+            time_limit=None if self._longest is None else _SLOWEST * self._longest + 60,
+            patched=overlay.save(patch.contents, str(folder)),
         )
 
     def _environment(self, plan: Plan) -> dict[str, str]:
@@ -175,8 +181,7 @@ def _result(patch: Patch, outcome: Outcome, plan: Plan, ending: Ending) -> Run:
     last = records.last_backward_of_ended(folder)
     faults = records.faults(folder) or [max(finding.backward, last) + 1 for finding in outcome.findings]
     ran_out_of_time = ending.reason == Reason.NO_FAULT_IN_TIME
-    recorded = records.read(folder)
-    return Run(patch, outcome, recorded, faults, error, outcome.was_stopped, obstacle, ran_out_of_time, folder)
+    return Run(patch, outcome, records.read(folder), faults, error, obstacle, ran_out_of_time, folder)
 
 
 def _last_error(output: Path) -> str:

@@ -20,6 +20,7 @@ class Verdict:
 
 
 def is_refused(finding: Finding) -> bool:
+    """Whether the fault is a write that PyTorch refuses to make."""
     return catalogue.entry(finding.code).group == "refused"
 
 
@@ -42,7 +43,10 @@ def _backwards(run: Run) -> int:
 
 
 def judge(reference: Run, trial: Run, targets: Sequence[Finding], *, reorders: bool = False) -> Verdict:
-    """`targets` are the reference's findings that the patch is meant to remove. The others go on from copies."""
+    """Compares a patched run with its reference.
+
+    `targets` are the reference's findings that the patch is meant to remove. The others go on from copies.
+    """
     if objection := _objection(reference, trial, targets, reorders):
         return Verdict("refused", objection)
     if any(map(is_refused, targets)):
@@ -58,6 +62,7 @@ def judge(reference: Run, trial: Run, targets: Sequence[Finding], *, reorders: b
 
 
 def _objection(reference: Run, trial: Run, targets: Sequence[Finding], reorders: bool) -> str:
+    """Why the patch is refused whatever its numbers, or an empty string."""
     fixed = {identity(reference, finding) for finding in targets}
     allowed = Counter(identity(reference, f) for f in reference.findings if all(f is not t for t in targets))
     unexpected = Counter(identity(trial, finding) for finding in trial.findings) - allowed
@@ -83,6 +88,7 @@ def _objection(reference: Run, trial: Run, targets: Sequence[Finding], reorders:
 
 
 def _without_reference(trial: Run, targets: Sequence[Finding], why: str) -> Verdict:
+    """The verdict where there are no numbers to compare with, for the reason `why`."""
     recorded = next(iter(trial.records.values()), [])
     moved, weights = records.weights_that_moved(recorded)
     has_steps = any(record.kind == records.Kind.STEP_WEIGHT for record in recorded)
@@ -100,4 +106,6 @@ def lost_gradient(reference: Run, trial: Run, *, may_cut: bool) -> str:
     held, reached = records.held_by_optimizers(trial.records), records.with_gradient(trial.records)
     if may_cut and (missed := sorted(held - reached)):
         return f"{missed[0]} gets no gradient, and this may be what cuts it off"
-    return "the tensors that the written value is computed from get no gradient through it" * (may_cut and not held)
+    if may_cut and not held:
+        return "the tensors that the written value is computed from get no gradient through it"
+    return ""

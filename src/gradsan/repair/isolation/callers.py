@@ -7,11 +7,12 @@ import struct
 from collections import deque
 
 from gradsan.repair.isolation import libc
-from gradsan.repair.isolation.layer import Layer, Place
+from gradsan.repair.isolation.layer import FOLDER, Layer, Place
 from gradsan.repair.isolation.seccomp import Call
 from gradsan.repair.isolation.syscalls import AT_FDCWD
 
 _RLIMIT_LOCKS = 10
+_ENTRY = struct.Struct("=QqHB")
 
 
 def as_int(argument: int) -> int:
@@ -85,7 +86,7 @@ class Listings:
         if key not in self._begun:
             if not self._layer.has_changes(folder) or _position(thread, descriptor):
                 return None
-            entries = [(b".", 1, 4), (b"..", 1, 4), *self._layer.listing(folder)]
+            entries = [(b".", 1, FOLDER), (b"..", 1, FOLDER), *self._layer.listing(folder)]
             self._begun[key] = deque(_record(number, *entry) for number, entry in enumerate(entries, 1))
         rest, part = self._begun[key], bytearray()
         if not rest:
@@ -102,11 +103,12 @@ class Listings:
 
 
 def _position(thread: int, descriptor: int) -> int:
-    """Not 0 if the kernel began the listing before the folder changed."""
+    """The descriptor's offset, which is not 0 if the kernel began the listing before the folder changed."""
     with open(f"/proc/{thread}/fdinfo/{descriptor}", "rb") as file:
         return int(file.readline().split()[1])
 
 
 def _record(number: int, name: bytes, inode: int, kind: int) -> bytes:
-    size = (19 + len(name) + 8) // 8 * 8
-    return struct.pack(f"=QqHB{size - 19}s", inode, number, size, kind, name)
+    """An entry as the kernel lists it: a header, then the name with a NUL, padded to a multiple of 8 bytes."""
+    size = (_ENTRY.size + len(name) + 8) // 8 * 8
+    return (_ENTRY.pack(inode, number, size, kind) + name).ljust(size, b"\0")

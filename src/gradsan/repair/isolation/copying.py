@@ -14,7 +14,7 @@ class TooLarge(OSError):
 
 
 def sparse_copy(source: bytes, copy: bytes) -> None:
-    """Leaves holes as holes, so that a replay buffer or a database with much reserved room costs only what it holds."""
+    """Copies a file and leaves its holes, so that one with much reserved room costs only what it holds."""
     with open(source, "rb", buffering=0) as old, open(copy, "wb") as new:
         status, parts = os.fstat(old.fileno()), list(_filled_parts(old.fileno()))
         if max(status.st_blocks * _BLOCK, sum(end - start for start, end in parts)) > COPY_LIMIT:
@@ -27,7 +27,7 @@ def sparse_copy(source: bytes, copy: bytes) -> None:
 
 
 def _filled_parts(descriptor: int) -> Iterator[tuple[int, int]]:
-    """A file system that knows no holes gives one part."""
+    """The start and end of each stretch of data. A file system that knows no holes gives one."""
     end = 0
     while True:
         try:

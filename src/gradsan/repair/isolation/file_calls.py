@@ -27,6 +27,8 @@ from gradsan.repair.isolation.syscalls import (
     RENAME_NOREPLACE,
     STAT_MODIFIED,
     STAT_SIZE,
+    STATFS_SIZE,
+    STATX_SIZE,
 )
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
@@ -145,11 +147,13 @@ class FileCalls:
 
     def statx(self, call: Call, folder: int, path: int, flags: int, wanted: int, result: int, *_: int) -> Answer:
         place = self._paths.find(call, folder, path, follow=not flags & AT_SYMLINK_NOFOLLOW)
-        return _fill(call, result, 256, "statx", AT_FDCWD, place.backing, flags, wanted) if place.differs else PROCEED
+        if not place.differs:
+            return PROCEED
+        return _fill(call, result, STATX_SIZE, "statx", AT_FDCWD, place.backing, flags, wanted)
 
     def statfs(self, call: Call, path: int, result: int, *_: int) -> Answer:
         place = self._paths.find(call, AT_FDCWD, path)
-        return _fill(call, result, 120, "statfs", place.backing) if place.differs else PROCEED
+        return _fill(call, result, STATFS_SIZE, "statfs", place.backing) if place.differs else PROCEED
 
     def faccessat2(self, call: Call, folder: int, path: int, mode: int, flags: int, *_: int) -> Answer:
         place = self._paths.find(call, folder, path, follow=not flags & AT_SYMLINK_NOFOLLOW)
@@ -238,6 +242,7 @@ class FileCalls:
         return 0
 
     def _own_or_small(self, call: Call, place: Place) -> bytes | None:
+        """The backing whose mode or time to change, or None where the call is to do nothing."""
         if is_kernels(place.backing):  # the C library changes a mode through /proc/self/fd
             backing = os.path.realpath(place.backing.replace(b"/proc/self/", b"/proc/%d/" % call.thread))
             return backing if self._layer.is_own(backing) else None

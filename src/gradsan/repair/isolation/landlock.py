@@ -25,9 +25,9 @@ def version() -> int:
 def ban_writes(outside: Iterable[bytes]) -> None:
     """Forbids changes anywhere but in these folders and to devices, and from Linux 6.12 signals to other processes."""
     abi = version()
-    write = _WRITE_FILE | _TRUNCATE * (abi >= 3)
-    change = write | _REMOVE_AND_MAKE | _MOVE * (abi >= 2)
-    rules = libc.call("syscall", _CREATE_RULESET, struct.pack("QQQ", change, 0, _SIGNALS * (abi >= 6)), 24, 0)
+    write = _WRITE_FILE | (_TRUNCATE if abi >= 3 else 0)
+    change = write | _REMOVE_AND_MAKE | (_MOVE if abi >= 2 else 0)
+    rules = libc.call("syscall", _CREATE_RULESET, struct.pack("QQQ", change, 0, _SIGNALS if abi >= 6 else 0), 24, 0)
     # CUDA names its threads through /proc, and does not start if it can't.
     for path, rights in (dict.fromkeys([b"/proc", *_devices()], write) | dict.fromkeys(outside, change)).items():
         descriptor = os.open(path, os.O_PATH)

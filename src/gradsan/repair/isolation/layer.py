@@ -20,7 +20,7 @@ _GONE = b""  # the backing of a removed name. Any call on it fails as on a missi
 _LINKS = 40  # in one path, as in the kernel
 _KERNEL = (b"/proc/", b"/sys/", b"/dev/")
 _SHARED_MEMORY = b"/dev/shm/"
-_FOLDER, _FILE, _LINK, _UNKNOWN = 4, 8, 10, 0  # the types in a listing
+FOLDER, _FILE, _LINK, _UNKNOWN = 4, 8, 10, 0  # the types in a listing
 
 
 class Place(NamedTuple):
@@ -108,7 +108,7 @@ class Layer:
             for entry in entries:
                 if entry.name not in changed:
                     is_link = entry.is_symlink()
-                    kind = _LINK if is_link else _FILE if entry.is_file() else _FOLDER if entry.is_dir() else _UNKNOWN
+                    kind = _LINK if is_link else _FILE if entry.is_file() else FOLDER if entry.is_dir() else _UNKNOWN
                     yield entry.name, entry.inode(), kind
         for name, backing in changed.items():
             if mode := _mode(backing):

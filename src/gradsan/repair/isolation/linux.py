@@ -18,7 +18,10 @@ from gradsan.repair.isolation.scratch import remove_tree
 
 
 class Sandbox:
-    """The layer is served by a thread that is under the ban itself, so that no mistake in it can reach a real file."""
+    """One trial's ban and layer.
+
+    The layer is served by a thread that is under the ban itself, so that no mistake in it can reach a real file.
+    """
 
     def __init__(self, plan: Plan, cleanup: ExitStack) -> None:
         seccomp.require_known_architecture()

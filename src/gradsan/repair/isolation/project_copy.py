@@ -26,7 +26,7 @@ class ProjectCopy:
         return str(self._copy) if text == str(self._root) else text.replace(root, copy) if self._root.name else text
 
     def make(self, patched: dict[str, bytes], scratch: Path) -> None:
-        """Copies level by level, so that what is left to be linked when the limits are reached lies deepest."""
+        """Makes the copy level by level, so that what is only linked once the limits are reached lies deepest."""
         self._copy.mkdir(parents=True)
         if self._root.name and os.name != "nt" and os.access(self.real_parent, os.R_OK):
             for neighbour in set(self.real_parent.iterdir()) - {self._root}:

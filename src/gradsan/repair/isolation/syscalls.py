@@ -32,3 +32,4 @@ NUMBERS = {
 }.get(platform.machine(), {})
 STAT_SIZE = 144 if platform.machine() == "x86_64" else 128
 STAT_MODIFIED = 88  # the offset of the time in it
+STATX_SIZE, STATFS_SIZE = 256, 120
