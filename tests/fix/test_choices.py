@@ -170,7 +170,9 @@ def test_a_forward_that_updates_a_weight_from_others_is_not_cut(project):
 
 
 def test_two_unpatched_faults_of_one_line_are_both_reported(project):
-    _, report = fix(project, "a, b = net(x).exp(), other(x).exp()\na += 1; b += 1\nloss = (a * b * 0).sum()\nloss.backward()")
+    _, report = fix(
+        project, "a, b = net(x).exp(), other(x).exp()\na += 1; b += 1\nloss = (a * b * 0).sum()\nloss.backward()"
+    )
     assert [finding.writes[0].column for finding in report.findings] == [1, 9]
 
 
