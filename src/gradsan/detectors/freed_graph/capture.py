@@ -109,7 +109,7 @@ class FreedGraph:
 def _may_save(node: Node) -> bool:
     """A node of PyTorch's own lists its saved tensors. One that is written in Python or C++ may have any."""
     is_generated = node.name()[-1].isdigit()
-    return not is_generated or any(name.startswith("_raw_saved_") for name in dir(node))
+    return not is_generated or bool(graph.saved_fields(type(node)))
 
 
 def _has_no_gradient(leaf: Tensor) -> bool:

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from gradsan.engine import compat
 from gradsan.engine.patching import Patches, transparent
-from gradsan.engine.program.graph import Node
+from gradsan.engine.program.graph import Node, saved_fields
+from gradsan.engine.signals import node_saves
 from gradsan.engine.signals.hub import Signals
 from gradsan.engine.signals.saves import Saves
 from gradsan.engine.signals.storage_log import Save
 from gradsan.engine.values import memory
 from gradsan.model.events import SavedBy
-
-_FIELD = "_saved_"
 
 
 def install(signals: Signals, patches: Patches) -> None:
@@ -33,7 +32,7 @@ def _fields(saves: Saves) -> list[tuple[type, dict[str, Any], dict[str, Any], di
     """Each class of node that saves tensors, its attributes, and both PyTorch's and our getters of those tensors."""
     found = []
     for kind in compat.node_classes():
-        names = [name.removeprefix("_raw") for name in vars(kind) if name.startswith("_raw" + _FIELD)]
+        names = [f"_saved_{field}" for field in saved_fields(kind)]
         if theirs := {name: vars(kind)[name] for name in names if name in vars(kind)}:
             ours = {name: property(transparent(_get, saves, getter)) for name, getter in theirs.items()}
             found.append((kind, gc.get_referents(vars(kind))[0], theirs, ours))
@@ -77,7 +76,7 @@ def _detach(saves: Saves, original: Callable[[Tensor], Tensor], tensor: Tensor) 
     result = original(tensor)
     for save in own:
         save.suspect = True
-        save.was_detached = all(save is not output for _, output in saves.suspects_of(maker))
+        save.was_detached = all(save is not output for _, output in node_saves.suspects_of(saves, maker))
     return result
 
 

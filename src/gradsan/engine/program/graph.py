@@ -1,7 +1,7 @@
 """Reading the autograd graph, which is done only once something is suspect."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from torch import Tensor
@@ -12,30 +12,33 @@ Node = Any
 # overflows the stack at about 50,000. So no walk, and no backward, may look at more nodes than this.
 MOST_NODES = 10_000
 _DEEPEST_NEAR = 1500
+_RAW = "_raw_saved_"
 
 
 def nodes_below(roots: Sequence[Any]) -> Iterator[Node]:
     """The nodes that a backward from these tensors or gradient edges can reach, nearest first."""
-    waiting = deque(root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
-    seen: set[Node] = set()
-    while waiting and len(seen) < MOST_NODES:
-        node = waiting.popleft()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            waiting.extend(child for child, _ in node.next_functions)
+    return islice(chain.from_iterable(_levels(roots)), MOST_NODES)
 
 
 def nodes_near(roots: Sequence[Any]) -> tuple[list[Node], bool]:
     """Like `nodes_below`, and whether those are all. It runs in correct programs, so it suits a small stack."""
-    level = seen = dict.fromkeys(root_nodes(roots))
-    for _ in range(_DEEPEST_NEAR):
+    nodes: list[Node] = []
+    for depth, level in enumerate(_levels(roots)):
+        if depth > _DEEPEST_NEAR or (nodes and len(nodes) + len(level) > MOST_NODES // 2):
+            return nodes, False
+        nodes += level
+    return nodes, True
+
+
+def _levels(roots: Sequence[Any]) -> Iterator[Collection[Node]]:
+    """The roots' nodes, then those that are one edge further, and so on."""
+    seen: set[Node] = set()
+    level = dict.fromkeys(root_nodes(roots))
+    while level:
+        yield level
+        seen.update(level)
         children = (child for node in level for child, _ in node.next_functions)
         level = {child: None for child in children if child is not None and child not in seen}
-        if not level or len(seen) + len(level) > MOST_NODES // 2:
-            break
-        seen |= level
-    return list(seen), not level
 
 
 def root_nodes(roots: Sequence[Any]) -> list[Node]:
@@ -65,3 +68,13 @@ def is_leaf(node: Node) -> bool:
 def leaves(nodes: Iterable[Node]) -> list[Tensor]:
     """The tensors into whose `.grad` these nodes add."""
     return [node.variable for node in nodes if is_leaf(node)]
+
+
+def saved_fields(kind: type) -> tuple[str, ...]:
+    """The names under which a class of node saves tensors, in the order in which it unpacks them."""
+    return tuple(name.removeprefix(_RAW) for each in kind.__mro__ for name in vars(each) if name.startswith(_RAW))
+
+
+def raw_save(node: Node, field: str) -> Any:
+    """PyTorch's record of a saved tensor, or a tuple of them. Reading it unpacks nothing."""
+    return getattr(node, _RAW + field)

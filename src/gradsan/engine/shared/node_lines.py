@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from operator import itemgetter
 from sys import _getframe
 from typing import Any
@@ -120,7 +120,9 @@ class NodeLines:
         self._unpacked: set[int] = set()  # those of them that live on after they were unpacked
         on.listen(session.backward.starting, self._starting)
         on.listen(session.backward.finished, self._finished)
+        on.listen(session.backward.failed, lambda call, _: self._finished(call))
         on.listen(session.saves.unpacking, self._unpacking)
+        on.at_end(partial(setattr, session.saves, "on_each_unpack", None))
         on.listen(session.checkpoint_begins, lambda *_: self)
         on.patches.replace(BackwardCFunction, "__init__", _note_application)
 
@@ -143,23 +145,23 @@ class NodeLines:
             self._nested = _batch(new)
         if call.creates_graph and self._deriving is None:
             self._derived, self._deriving = self._derived[-_KEPT_DERIVED:], call.thread
-            for save in new:
-                save.suspect = True
+            self._session.saves.on_each_unpack = self._note_derivation
         self._session.watchers.tell(self.noted, new)
 
     def _unpacking(self, save: Save, _: Tensor) -> None:
         if self._recomputed and save.holder is SavedBy.RECOMPUTATION:
             self._unpacked.add(id(save))
-        if self._deriving is not None:
-            self._deriving = threading.get_ident()
-            self._derived.append((compat.next_sequence_number(), save.stack))
+
+    def _note_derivation(self, save: Save) -> None:
+        self._deriving = threading.get_ident()
+        self._derived.append((compat.next_sequence_number(), save.stack))
 
     def _finished(self, call: Backward) -> None:
         if self._deriving is not None and call.step:
             on_this_thread = self._deriving == call.thread or not self._derived  # each thread has its own numbers
             end = compat.next_sequence_number() if on_this_thread else self._derived[-1][0] + _MOST_DERIVED_BY_ONE
             self._derived.append((end, None))
-            self._deriving = None
+            self._deriving = self._session.saves.on_each_unpack = None
 
     def forward_ended(self, saved: Sequence[object]) -> None:
         """A checkpoint's forward saves nothing."""

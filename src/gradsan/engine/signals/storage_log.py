@@ -56,16 +56,16 @@ class Save:
     """A tensor that backward may need. Autograd holds it exactly as long as that is so."""
 
     # Every save has these, and slots make them quicker to set. The rest are set on few.
-    __slots__ = ("__dict__", "__weakref__", "sequence", "source", "stack", "tensor", "version")
+    __slots__ = ("__dict__", "__weakref__", "sequence", "stack", "suspect", "tensor", "version")
 
     tensor: Tensor  # shares the saved tensor's memory and version
     version: int
     stack: Stack
     sequence: int  # the number that the thread's next node was to get
-    source: int  # the id of the saved tensor, or 0 for a result that the program did not have yet
+    suspect: bool  # takes the slow path at unpack
+    source = 0  # the id of the saved tensor, or 0 for a result that the program did not have yet
     origin: ref[Tensor] | None = None  # the saved tensor itself, if `tensor` is an alias and the program holds it
     was_detached = False  # in place, after which PyTorch refuses to unpack it
-    suspect = False  # takes the slow path at unpack
     wanted = False  # it is announced at unpack, also where it was recomputed under a checkpoint
     holder = SavedBy.NODE
     name = ""  # the variable or attribute that holds it, where no node does

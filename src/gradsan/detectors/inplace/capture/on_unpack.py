@@ -16,6 +16,7 @@ from gradsan.engine import compat
 from gradsan.engine.program import graph, stacks
 from gradsan.engine.program.graph import Node
 from gradsan.engine.session import Session, Subscriptions
+from gradsan.engine.signals import node_saves
 from gradsan.engine.signals.backward import Backward
 from gradsan.engine.signals.storage_log import Save
 from gradsan.engine.values.quiet import quiet
@@ -94,7 +95,7 @@ class Judge:
         """
         saves, running = self._session.saves, compat.current_node()
         for node in sorted(graph.nodes_below(call.roots), key=lambda node: -node._sequence_nr()):
-            for _, save in list(saves.suspects_of(node)):
+            for _, save in list(node_saves.suspects_of(saves, node)):
                 if save.holder is not SavedBy.NODE or not (node is running or compat.will_run_node(node)):
                     continue
                 live = self._as_pytorch_sees(save, save.tensor, node)
@@ -110,7 +111,7 @@ class Judge:
         """The values that plain PyTorch would use. It follows `.data = …` on an input, and not on an output."""
         if (
             save.rebound is None
-            or saved_as(self._session.saves.field_of(node or compat.current_node(), save)) == "output"
+            or saved_as(node_saves.field_of(self._session.saves, node or compat.current_node(), save)) == "output"
         ):
             return live
         return save.rebound

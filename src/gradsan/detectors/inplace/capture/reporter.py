@@ -186,5 +186,5 @@ class Reporter:
 
 
 def _has_unhooked_save(node: Node) -> bool:
-    raw = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_") and name != "_raw_saved_tensors")
+    raw = (graph.raw_save(node, field) for field in graph.saved_fields(type(node)) if field != "tensors")
     return any(getattr(each, "unpack_hook", True) is None and each.data is not None for each in raw)

@@ -16,6 +16,7 @@ from gradsan.engine.program import hidden_lines, stacks
 from gradsan.engine.program.graph import Node
 from gradsan.engine.program.naming import Names
 from gradsan.engine.session import Session
+from gradsan.engine.signals import node_saves
 from gradsan.engine.signals.backward import Backward
 from gradsan.engine.signals.storage_log import Save, Write
 from gradsan.engine.values import memory
@@ -85,7 +86,7 @@ class Examiner:
             tensor=tensor,
             holder=save.holder,
             node=node.name() if node is not None else "",
-            field=self._session.saves.field_of(node, save) if by_node else save.name,
+            field=node_saves.field_of(self._session.saves, node, save) if by_node else save.name,
             requires_grad=live.requires_grad or save.source != id(live),
             versions=(save.version, live._version if tripped else save.version),
             silent=not tripped,

@@ -92,9 +92,9 @@ def is_under_checkpoint(node: Node, lines: Lines) -> bool:
 
 def _may_save(node: Node) -> bool:
     """Early releases cannot tell a saved tensor from one that was not needed."""
-    names = (name for name in vars(type(node)) if name.startswith("_raw_saved_"))
+    fields = () if isinstance(node, BackwardCFunction) else graph.saved_fields(type(node))
     try:
-        return any(getattr(getattr(node, name), "unpack_hook", True) for name in names)
+        return any(getattr(graph.raw_save(node, field), "unpack_hook", True) for field in fields)
     except RuntimeError:  # it has run, and freed a list of them
         return True
 

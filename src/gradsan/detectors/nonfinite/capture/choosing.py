@@ -16,6 +16,7 @@ from gradsan.detectors.nonfinite.capture import singular
 from gradsan.engine import compat
 from gradsan.engine.program.graph import Node
 from gradsan.engine.program.stacks import Stack
+from gradsan.engine.signals import node_saves
 from gradsan.engine.signals.saves import Saves
 from gradsan.engine.signals.storage_log import Save, alive
 from gradsan.engine.values.memory import PLAIN
@@ -88,7 +89,7 @@ class Chooser:
         self._nodes_met[place] += 1
         if (place, name) not in self._fields:
             self.has_met_a_new_line = True
-            self._fields[place, name] = self._saves.fields_of(node)
+            self._fields[place, name] = node_saves.fields_of(self._saves, node)
             self._opaque |= {place} if is_opaque else set()
             if can_be_singular or place in self._singular:  # one call may make several nodes
                 self._singular[place] = stack
@@ -101,7 +102,7 @@ class Chooser:
         return (place := self._place(stack)) in self._plain and self._nodes_met[place] > _NODES_OF_ONE_CALL
 
     def fields(self, stack: Stack, name: str) -> tuple[str, ...]:
-        """`Saves.fields_of` a node that has run."""
+        """`node_saves.fields_of` a node that has run."""
         return self._fields.get((self._place(stack), name), ())
 
     def _place(self, stack: Stack) -> int:

@@ -21,6 +21,7 @@ from gradsan.engine.program.graph import MOST_NODES, Node, nodes_below
 from gradsan.engine.program.stacks import Stack
 from gradsan.engine.session import Session, Subscriptions
 from gradsan.engine.shared.node_lines import MOST_SAVES, NodeLines
+from gradsan.engine.signals import node_saves
 from gradsan.engine.signals.backward import Backward
 from gradsan.engine.signals.storage_log import Save
 from gradsan.engine.values.quiet import quiet
@@ -113,7 +114,9 @@ class Probes:
             if saves := by_node.get(node._sequence_nr()):
                 self.readings[key_of(node)] = saves[0].stack, (reading := Reading())
                 choosing.probe(saves)
-                self._read_operands(node, reading, self._session.saves.fields_of(node), [save.tensor for save in saves])
+                self._read_operands(
+                    node, reading, node_saves.fields_of(self._session.saves, node), [save.tensor for save in saves]
+                )
 
     def _probe_everything(self) -> None:
         self._is_thorough = True
@@ -186,7 +189,7 @@ class Probes:
         if all(reading.gradients) and not self.is_alarmed:
             return
         node = compat.current_node()
-        self._read_operands(node, reading, self._session.saves.fields_of(node), saved)
+        self._read_operands(node, reading, node_saves.fields_of(self._session.saves, node), saved)
         if not reading.singularity and choosing.needs_gradients(node) and all(map(finite.is_finite, given)):
             reading.singularity = singular.by_gradients(name_of(node), gradients)
         if not self.is_alarmed:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradsan.detectors.nonfinite.capture.finite import bad_values, dtype_name
 from gradsan.detectors.nonfinite.events import Singularity, share
-from gradsan.engine.program.graph import Node
+from gradsan.engine.program.graph import Node, saved_fields
 
 _RESULTS = ("result", "result0", "result1")
 _WHOLE_GRAPHS = ("CheckpointFunction", "CompiledFunction")  # the fault is in one of the ops inside
@@ -169,6 +169,6 @@ def _setting(node: Node, name: str) -> Any:
     """An argument that is no tensor. Asking for a tensor would unpack it again."""
     if name == "next_functions":
         return node.next_functions
-    if hasattr(type(node), f"_raw_saved_{name}") or not hasattr(type(node), f"_saved_{name}"):
+    if name in saved_fields(type(node)) or not hasattr(type(node), f"_saved_{name}"):
         raise LookupError(name)
     return getattr(node, f"_saved_{name}")
