@@ -39,7 +39,7 @@ class Project:
 def _relaxed_after_the_first_steps(monkeypatch):
     """The tests' own source would keep every watch on its slow path, and so leave the usual one untested."""
     if "torch" in sys.modules and sys.modules["torch"].__version__ >= "2.5":
-        monkeypatch.setattr("gradsan.engine.program.unwrapped_writes.are_in_the_project", lambda: False)
+        monkeypatch.setattr("gradsan.engine.program.unwrapped_writes.are_spelled", lambda: False)
 
 
 @pytest.fixture

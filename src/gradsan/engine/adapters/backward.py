@@ -9,6 +9,7 @@ from gradsan.engine.patching import Patches
 from gradsan.engine.program import stacks
 from gradsan.engine.signals.backward import Backward
 from gradsan.engine.signals.hub import Signals
+from gradsan.engine.watchers import CAREFUL_BACKWARDS
 
 
 def install(signals: Signals, patches: Patches) -> None:
@@ -61,7 +62,10 @@ def _run(
             call.result = engine(roots, *args, **kwargs)
         finally:
             backwards.running.remove(call)
-            switch.after_backward(watch.backwards)
+            if call.step and watch.backwards == CAREFUL_BACKWARDS:
+                switch.relax()
+                watchers.tell(backwards.careful_steps_ended)
+            switch.catch_up_with_code()
             switch.set(was_watching)
             if without_hooks:
                 saves.backwards_without_hooks -= 1

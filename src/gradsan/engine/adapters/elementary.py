@@ -17,8 +17,8 @@ from gradsan.engine.adapters.numbers import NUMBERS
 from gradsan.engine.adapters.write_kernel import is_harmless
 from gradsan.engine.compat import watch_elementary, watching_elementary, watching_writes
 from gradsan.engine.patching import Patches, transparent
+from gradsan.engine.program.unwrapped_writes import ELEMENTARY
 from gradsan.engine.signals.hub import Signals
-from gradsan.engine.signals.operators import ELEMENTARY
 from gradsan.engine.signals.saves import Saves
 
 

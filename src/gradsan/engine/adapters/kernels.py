@@ -44,13 +44,12 @@ class _Registry:
             self._registered.add(qualified)
             namespace = qualified.partition("::")[0]
             builtin = namespace == "aten"
-            if kernel := (_builtin_kernel if builtin and not defined else _kernel)(self._signals, qualified):
+            if found := (_builtin_kernel if builtin and not defined else _kernel)(self._signals, qualified):
                 group = namespace if builtin else qualified
                 if group not in self._libraries:
                     self._libraries[group] = compat.dispatch_library("IMPL", namespace, "")
-                self._libraries[group].impl(
-                    qualified, compat.ELEMENTARY_KEY if is_elementary(qualified) else compat.KEY, kernel, True
-                )
+                key = compat.ELEMENTARY_KEY if is_elementary(qualified) else compat.KEY
+                self._libraries[group].impl(qualified, key, *found)
 
     def catch_up_with_imports(self, _: Backward) -> None:
         """Looks for new operators, as an extension module registers its own unannounced."""
@@ -63,13 +62,14 @@ class _Registry:
             self._libraries.popitem()[1].reset()
 
 
-def _kernel(signals: Signals, qualified: str) -> Callable[..., Any] | None:
+def _kernel(signals: Signals, qualified: str) -> tuple[Callable[..., Any], bool] | None:
+    """The operator's kernel, if it needs one, and whether that takes the set of keys."""
     handle = handle_of(qualified)
     operator = handle and operator_of(handle.schema())
     # The writes of these are seen as those of the operators that they call.
     if qualified == _UPDATES_UNDECLARED or (operator and operator.written and decomposes(qualified)):
-        return elementary.kernel_for(handle)
-    return kernel_for(signals, operator, qualified, handle) if operator else None
+        return elementary.kernel_for(handle), True
+    return (kernel_for(signals, operator, qualified, handle), False) if operator else None
 
 
 _builtin_kernel = cache(_kernel)  # making them takes longer than registering them

@@ -1,6 +1,6 @@
 """In `x *= 2` the dispatcher wraps 2 as a tensor, and a Python kernel receives it as a number again.
 
-Redispatching refuses such a number. Each function here gets it through, with our key switched off.
+The dispatcher then refuses such a number. Each function here gets it through, with our key switched off.
 """
 
 import threading
@@ -16,16 +16,16 @@ from gradsan.engine.values.memory import PLAIN
 NUMBERS = frozenset({int, float, bool, complex, torch.SymInt, torch.SymFloat, torch.SymBool})
 
 
-def redispatcher(qualified: str, redispatch: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `redispatch`, for a call that has a number in a tensor's place."""
-    name, _, overload = qualified.partition(".")
-    takes_numbers = name.startswith("aten::") and compat.takes_numbers(name.removeprefix("aten::"))
-    anew = compat.operator_overload(name, overload)[0] if takes_numbers else None
+def caller(qualified: str, call_operator: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `call_operator`, for a call that has a number in a tensor's place."""
+    namespace, _, name = qualified.partition(".")[0].partition("::")
+    is_method = namespace == "aten" and name.endswith("_") and compat.takes_numbers(name)
+    method = getattr(compat.TensorBase, name, None) if is_method else None
 
-    def call(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if anew and type(args[0]) in PLAIN and "out" not in kwargs and not compat.function_mode_is_on():
-            return anew(*args, **kwargs)  # quicker, where no `__torch_function__` would see the op a second time
-        return inside_a_prim(redispatch, keys, *args, **kwargs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if method and type(args[0]) in PLAIN and not compat.function_mode_is_on():
+            return method(*args, **kwargs)  # quicker, where no `__torch_function__` would see the op a second time
+        return inside_a_prim(call_operator, *args, **kwargs)
 
     return call
 

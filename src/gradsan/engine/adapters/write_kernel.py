@@ -12,7 +12,7 @@ from torch import Tensor
 from gradsan.engine import compat
 from gradsan.engine.adapters import numbers
 from gradsan.engine.adapters.numbers import NUMBERS
-from gradsan.engine.compat import KEYS_BELOW, is_inside_an_op, watch_elementary, watch_writes, watching_elementary
+from gradsan.engine.compat import is_inside_an_op, watch_elementary, watch_writes, watching_elementary
 from gradsan.engine.patching import hide_own_frames
 from gradsan.engine.signals import operators
 from gradsan.engine.signals.hub import Signals
@@ -28,18 +28,21 @@ from gradsan.source.owners import Owner, owner
 
 
 def kernel_for(signals: Signals, operator: Operator, qualified: str, handle: Any) -> Callable[..., Any]:
-    redispatch, tensors, saves, switch = handle.redispatch_boxed, operator.tensors, signals.saves, signals.switch
-    with_numbers = numbers.redispatcher(qualified, redispatch)
+    """The kernel switches its keys off and calls the operator anew, which is quicker than handing on a set of keys."""
+    tensors, saves, switch = operator.tensors, signals.saves, signals.switch
+    anew: Callable[..., Any] = partial(compat.call_operator, handle)
+    with_numbers = numbers.caller(qualified, anew)
     is_elementary = operators.is_elementary(qualified)
     if qualified.startswith("c10d::"):
-        redispatch = partial(_without_hooks, saves, redispatch)
+        anew = partial(_without_hooks, saves, anew)
     positional = operator.channel is not Channel.OUT_ARGUMENT
     written = tuple(position for position, _ in operator.written)
     saved_inside = tensors if operator.may_save else ()
+    is_self_contained = not written and operator.channel is Channel.OP
     is_batch_norm = operator.channel is Channel.BATCH_NORM
 
-    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = redispatch
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        call = anew
         for position in tensors:
             if position < len(args) and type(args[position]) in NUMBERS:
                 call = with_numbers
@@ -53,9 +56,9 @@ def kernel_for(signals: Signals, operator: Operator, qualified: str, handle: Any
             if is_batch_norm and (statistics := operator.targets(args, kwargs)):
                 call = partial(_train_batch_norm, call)
                 inside_op = inside_op or _saved_only_in_training(saves, statistics)
-            if inside_op or (positional and is_harmless(saves, args, written, saved_inside)):
-                return call(keys & KEYS_BELOW, *args, **kwargs)
-            return _watched(signals, operator, call, keys & KEYS_BELOW, args, kwargs)
+            if inside_op or is_self_contained or (positional and is_harmless(saves, args, written, saved_inside)):
+                return call(*args, **kwargs)
+            return _watched(signals, operator, call, args, kwargs)
         except BaseException as error:
             if isinstance(error, RuntimeError) and (targets := operator.targets(args, kwargs)):
                 caller = _caller_of(signals, _getframe())
@@ -126,9 +129,7 @@ def is_harmless(saves: Saves, args: tuple[Any, ...], written: tuple[int, ...], r
     return not saves.hooks_refused
 
 
-def _watched(
-    signals: Signals, operator: Operator, call: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _watched(signals: Signals, operator: Operator, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     frame = _caller_of(signals, _getframe(1))
     targets = operator.targets(args, kwargs)
     hits: list[Hit] = []
@@ -138,7 +139,7 @@ def _watched(
     if operator.may_save and len(args) > 1 and targets and torch.is_grad_enabled():
         signals.saves.observers.append(observer := _saves_inside(signals, operator, targets, frame, hits))
     try:
-        result = call(keys, *args, **kwargs)
+        result = call(*args, **kwargs)
     except Exception:
         for hit in hits:
             hit.failed()

@@ -39,6 +39,7 @@ class Backwards:
         self.starting: Event[[Backward], None] = Event(Signal.BACKWARD)
         self.finished: Event[[Backward], None] = Event(Signal.BACKWARD)
         self.failed: Event[[Backward, BaseException], None] = Event(Signal.BACKWARD)
+        self.careful_steps_ended: Event[[], None] = Event(Signal.BACKWARD)
         self.running: list[Backward] = []
         self.threads: set[int] = set()  # all that have called backward
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from gradsan.engine import compat
+from gradsan.engine.program.unwrapped_writes import ELEMENTARY
 from gradsan.model.events import Channel
 
 # These change neither a value nor the version, whatever their schemas say.
@@ -30,9 +31,10 @@ _SELF_CONTAINED = {
     *("aten::l1_loss", "aten::binary_cross_entropy", "aten::binary_cross_entropy_with_logits"),
     *("aten::mean", "aten::max.dim", "aten::min.dim", "aten::isclose", "aten::cosine_similarity"),
     *("aten::rms_norm", "aten::linalg_solve", "aten::linalg_inv", "aten::scaled_dot_product_attention"),
+    *("aten::_linalg_det", "aten::_linalg_slogdet", "aten::linalg_matrix_exp", "aten::cholesky_solve"),
+    *("aten::_trilinear", "aten::alpha_dropout", "aten::aminmax", "aten::quantile", "aten::embedding_bag"),
+    *(f"aten::{loss}_loss" for loss in ("cosine_embedding", "hinge_embedding", "margin_ranking", "triplet_margin")),
 }
-# Nearly every operator calls these on its own result.
-ELEMENTARY = ("copy_", "fill_", "zero_", "resize_", "as_strided_")
 # Collectives declare no write either. Those named with a trailing underscore write their first argument.
 _COLLECTIVES = "c10d::"
 _BARRIER = "c10d::monitored_barrier_"

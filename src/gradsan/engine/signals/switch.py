@@ -1,6 +1,5 @@
 """Switches the watching of writes on and off for the calling thread."""
 
-import sys
 import threading
 from collections.abc import Callable
 
@@ -9,7 +8,6 @@ from gradsan.engine.compat import watch_elementary, watch_writes
 from gradsan.engine.program import unwrapped_writes
 from gradsan.engine.signals.saves import Saves
 from gradsan.engine.signals.storage_log import Save
-from gradsan.engine.watchers import CAREFUL_BACKWARDS
 
 
 class _Thread(threading.local):
@@ -24,7 +22,7 @@ class Switch:
         # While it is thorough, elementary writes are seen wherever they come from, and `no_grad` blocks are watched.
         self.is_thorough = True
         self.stays_thorough = False  # the program has shown that it needs that
-        self._imports_seen = 0
+        self._code_seen = 0
 
     def set(self, on: bool) -> None:
         watch_writes(on)
@@ -43,14 +41,16 @@ class Switch:
             self.set(True)
             on_resume()
 
-    def after_backward(self, count: int) -> None:
-        """Relaxes once the watch's careful steps are over, and thinks again after an import."""
-        if count == CAREFUL_BACKWARDS:
-            # Compiled code would be compiled anew for other keys, and a job of several ranks writes from C++.
-            self.is_thorough = self.stays_thorough or compat.has_compiled_anything() or compat.is_distributed()
-        if not self.is_thorough and self._imports_seen != len(sys.modules):
-            self.is_thorough = unwrapped_writes.are_in_the_project()
-            self._imports_seen = 0 if self.is_thorough else len(sys.modules)
+    def relax(self) -> None:
+        """Ends the thorough watching of the careful steps, unless the program needs it."""
+        # Compiled code would be compiled anew for other keys, and a job of several ranks writes from C++.
+        self.is_thorough = self.stays_thorough or compat.has_compiled_anything() or compat.is_distributed()
+
+    def catch_up_with_code(self) -> None:
+        """Becomes thorough again if code that is new spells a write which it would not see."""
+        if not self.is_thorough and self._code_seen != (amount := unwrapped_writes.amount_of_code()):
+            self.is_thorough = unwrapped_writes.are_spelled()
+            self._code_seen = 0 if self.is_thorough else amount
 
     def stay_thorough(self) -> None:
         self.is_thorough = self.stays_thorough = True

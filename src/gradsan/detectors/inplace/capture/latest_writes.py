@@ -9,11 +9,9 @@ from torch.optim import Optimizer
 
 from gradsan.engine.program import stacks
 from gradsan.engine.session import Session, Subscriptions
-from gradsan.engine.signals.backward import Backward
 from gradsan.engine.signals.operators import Operator
 from gradsan.engine.signals.storage_log import Write
 from gradsan.engine.values import memory
-from gradsan.engine.watchers import CAREFUL_BACKWARDS
 from gradsan.model.events import Channel
 
 _STEP = Operator("step", Channel.STEP)
@@ -31,7 +29,7 @@ class LatestWrites:
         on.at_end(self._stop_asking)
         on.listen(session.writes.landed, self._note)
         on.listen(session.steps.updating, self._note_step)
-        on.listen(session.backward.finished, self._after_backward)
+        on.listen(session.backward.careful_steps_ended, self._stop_asking)
 
     def to(self, tensor: Tensor) -> Write | None:
         """The write that gave the tensor its present version, or else the step of the optimizer that trains it."""
@@ -52,10 +50,6 @@ class LatestWrites:
     def _note_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._steps:
             self._steps[optimizer] = self._session.writes.describe(None, None, _STEP, _getframe())
-
-    def _after_backward(self, call: Backward) -> None:
-        if call.watch.backwards == CAREFUL_BACKWARDS:
-            self._stop_asking()
 
     def _stop_asking(self) -> None:
         self._session.saves.tells_aliased_writes = False

@@ -11,12 +11,10 @@ from gradsan.detectors.inplace.capture.line_watch import LineWatch
 from gradsan.engine import compat
 from gradsan.engine.program import stacks
 from gradsan.engine.session import Session, Subscriptions
-from gradsan.engine.signals.backward import Backward
 from gradsan.engine.signals.storage_log import LOG, Save, StorageLog, log_of
 from gradsan.engine.values import memory
 from gradsan.engine.values.quiet import quiet
 from gradsan.engine.values.snapshots import SmallSnapshot
-from gradsan.engine.watchers import CAREFUL_BACKWARDS
 
 # Weights loaded from a file look just like NumPy's memory, and copying them at every save would double a model.
 _LARGEST_PARAMETER = 1 << 16
@@ -34,13 +32,12 @@ class NumpyWrites:
         self._saves.asks_results, self._saves.shares_memory = True, False
         on.listen(session.saves.saved_shared, self._guard)
         on.listen(session.saves.exported, self._note_export)
-        on.listen(session.backward.finished, self._end_careful_steps)
+        on.listen(session.backward.careful_steps_ended, self._end_careful_steps)
         on.at_end(self._lines.stop)
 
-    def _end_careful_steps(self, call: Backward) -> None:
-        if call.watch.backwards == CAREFUL_BACKWARDS:
-            self._saves.asks_results = self._saves.shares_memory
-            self._lines.narrow()
+    def _end_careful_steps(self) -> None:
+        self._saves.asks_results = self._saves.shares_memory
+        self._lines.narrow()
 
     def _guard(self, save: Save, tensor: Tensor, storage: UntypedStorage) -> None:
         """Protects a new save of `tensor`, if its storage really is shared."""
