@@ -8,7 +8,7 @@ from sys import _getframe
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradsan.engine import compat
@@ -50,11 +50,23 @@ class _Steps:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is not None and len(args) <= 2 and _is_pytorchs(type(optimizer).step):
             return args[:1], kwargs | {"closure": transparent(self._run_closure, closure, optimizer)}
-        return self._update(optimizer, may_pause=closure is None)
+        self._update(optimizer, may_pause=closure is None)
+        if closure is not None and len(args) <= 2 and type(optimizer).step is LBFGS.step:
+            return args[:1], kwargs | {"closure": transparent(self._run_between_updates, closure, optimizer)}
+        return None
 
     def _run_closure(self, closure: Callable[[], Any], optimizer: Optimizer) -> Any:
         loss = closure()
         self._update(optimizer, may_pause=True)
+        return loss
+
+    def _run_between_updates(self, closure: Callable[[], Any], optimizer: Optimizer) -> Any:
+        """L-BFGS calls its closure again and again, and writes much in between."""
+        signals = self._signals
+        signals.switch.resume()
+        loss = closure()
+        if watching_writes() and self._may_pause(optimizer) and not signals.saves.is_anything_followed():
+            self._thread.endings.setdefault(id(optimizer), []).append(self._pause([]))
         return loss
 
     def after(self, optimizer: Optimizer, *_: object) -> None:
@@ -78,9 +90,7 @@ class _Steps:
         if not watching_writes():
             return
         is_followed, is_pytorchs = signals.saves.is_anything_followed(), _is_pytorchs(step)
-        may_pause &= self.sees_failures and not (
-            _has_other_hooks(optimizer) or optimizer.defaults.get("differentiable")
-        )
+        may_pause = may_pause and self._may_pause(optimizer)
         if may_pause and is_pytorchs and not (is_followed and self._writes_saved_gradients(optimizer)):
             ending = self._pause(self._announce(optimizer, is_fused=False) if is_followed else [])
         elif may_pause and not is_followed and _runs_without_grad(step) and not compat.is_distributed():
@@ -91,6 +101,9 @@ class _Steps:
         else:
             return
         self._thread.endings.setdefault(id(optimizer), []).append(ending)
+
+    def _may_pause(self, optimizer: Optimizer) -> bool:
+        return self.sees_failures and not (_has_other_hooks(optimizer) or optimizer.defaults.get("differentiable"))
 
     def _pause(self, hits: list[Hit]) -> Callable[[], None]:
         saves, switch = self._signals.saves, self._signals.switch

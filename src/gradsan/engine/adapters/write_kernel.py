@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from gradsan.engine import compat
 from gradsan.engine.adapters import numbers
@@ -115,18 +115,22 @@ def is_harmless(saves: Saves, args: tuple[Any, ...], written: tuple[int, ...], r
             storage = target.untyped_storage()
             if (log := getattr(storage, LOG, None)) and log.matters():
                 return False
-            aliased = memory.aliases_in(storage) > 0
-            if aliased and (saves.tells_aliased_writes or (saves.pending and target.requires_grad)):
-                return False  # PyTorch may refuse the other views later, and `landed` is to know the write then
-            if saves.pending and saves.has_pending(target, storage):
+            if (saves.pending or saves.tells_aliased_writes) and _may_matter_later(saves, target, storage):
                 return False
             for at in read:
-                other = args[at]
-                if (other is target or aliased) and (target.requires_grad or getattr(other, "requires_grad", False)):
+                is_recorded = target.requires_grad or getattr(args[at], "requires_grad", False)
+                if is_recorded and (args[at] is target or memory.aliases_in(storage)):
                     return False
     except (RuntimeError, IndexError):
         return False
     return not saves.hooks_refused
+
+
+def _may_matter_later(saves: Saves, target: Tensor, storage: UntypedStorage) -> bool:
+    """Whether a pending save rests on the target, or PyTorch may refuse its other views, which `landed` is to know."""
+    if not memory.aliases_in(storage):
+        return saves.is_listed(storage)
+    return saves.tells_aliased_writes or target.requires_grad or saves.has_pending(target, storage)
 
 
 def _watched(signals: Signals, operator: Operator, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

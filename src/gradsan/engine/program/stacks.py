@@ -66,13 +66,13 @@ def graft(frame: FrameType, callers: Stack) -> None:
     frame.f_trace = Callers(callers)
 
 
-def identity(stack: Stack | None) -> tuple[object, ...]:
-    """Equal for equal stacks. Hashing a code object itself is slow, and its id may be used again."""
+def identity(stack: Stack | None) -> int:
+    """Equal for equal stacks, and 0 for none. Hashing a code object is slow, and its id may be used again."""
     key: list[object] = []
     while stack:
         code, offset, stack = stack
         key += code.co_filename, code.co_firstlineno, offset
-    return tuple(key)
+    return hash(tuple(key)) if key else 0
 
 
 def live_frames(frame: FrameType | None) -> Iterator[FrameType]:

@@ -74,6 +74,10 @@ class SaveIndex:
             self.file_pending()
         return bool(self._filed or (self.guarded and any(log.guards for log in alive(self.guarded))))
 
+    def is_listed(self, storage: UntypedStorage) -> bool:
+        """`has_pending`, for a storage that only one tensor lies in."""
+        return storage._cdata in self._pending_storages
+
     def has_pending(self, tensor: Tensor, storage: UntypedStorage) -> bool:
         """Whether a pending save rests on this storage of the tensor's, or did."""
         address, listed = storage._cdata, self._pending_storages

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from gradsan.engine import compat
+from gradsan.engine.values.quiet import is_unobserved
 
 PLAIN = (Tensor, torch.nn.Parameter)
 _UNSHARED = 2  # the references to a storage from one tensor and from the storage's Python object
@@ -45,19 +46,20 @@ def parts(tensor: Tensor) -> list[Tensor]:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is a run of bytes that can be read, as most are. It is a quick test for the general cases."""
-    if not _has_plain_keys(tensor):
+    if not has_plain_keys(tensor):
         return False
     end = (tensor.storage_offset() + tensor.numel()) * tensor.itemsize
     return tensor.is_contiguous() and bool(end <= tensor.untyped_storage().nbytes())
 
 
-def _has_plain_keys(tensor: Tensor) -> bool:
+def has_plain_keys(tensor: Tensor) -> bool:
+    """Whether it is dense, of no subclass, and neither conjugated nor wrapped."""
     return type(tensor) in PLAIN and compat.dispatch_keys(tensor) in compat.PLAIN_KEYS
 
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor is a strided window on its storage."""
-    if _has_plain_keys(tensor):
+    if has_plain_keys(tensor):
         return True
     wrapped = (
         compat.is_transformed(tensor)
@@ -131,8 +133,12 @@ def is_pytorchs_own(tensor: Tensor, storage: UntypedStorage) -> bool:
     """Whether PyTorch allocated this memory on the CPU, and has not marked it as shared with NumPy."""
     if storage.resizable() or storage.is_shared():
         return True
+    if type(tensor) not in PLAIN:
+        return False
+    if is_unobserved():
+        return tensor.is_pinned()
     with compat.no_torch_function(), compat.no_torch_dispatch():
-        return type(tensor) in PLAIN and tensor.is_pinned()
+        return tensor.is_pinned()
 
 
 def base_of(tensor: Tensor) -> Tensor:

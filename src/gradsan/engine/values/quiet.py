@@ -35,6 +35,11 @@ class quiet:
             self._guards.pop().__exit__(None, None, None)
 
 
+def is_unobserved() -> bool:
+    """Whether an op that only reads a plain tensor can do without `quiet`."""
+    return not (compat.dispatch_modes() or compat.function_mode_is_on() or compat.tracing_state())
+
+
 def alias_of(tensor: torch.Tensor) -> torch.Tensor:
     """`detach()`, unseen by dispatch modes. The alias shares the tensor's memory and version, and not its graph."""
     hidden = compat.dispatch_modes() and not compat.dispatch_keys(tensor).has(compat.PYTHON_KEY)

@@ -86,26 +86,35 @@ class Snapshot:
 
 
 class SmallSnapshot(Snapshot):
-    """The bytes of a small, contiguous tensor on the CPU. Taking and comparing them runs no operator."""
+    """The bytes that a small tensor on the CPU spans. Taking and comparing them runs no operator."""
 
-    def __init__(self, tensor: Tensor, budget: Budget) -> None:
-        self._budget, self._size, self.shape, self._dtype = budget, tensor.nbytes, tensor.shape, tensor.dtype
-        self._bytes = ctypes.string_at(tensor.data_ptr(), self._size)
+    def __init__(self, tensor: Tensor, spanned: bytes, budget: Budget) -> None:
+        self._budget, self._size, self._bytes, self.shape = budget, len(spanned), spanned, tensor.shape
+        self._layout = tensor.dtype, self.shape, tensor.stride()
         budget.used += self._size
 
-    @staticmethod
-    def can_take(tensor: Tensor) -> bool:
-        is_ordinary = not compat.function_mode_is_on() and memory.is_ordinary(tensor)
-        return is_ordinary and tensor.is_cpu and 0 < tensor.nbytes <= _SMALL
+    @classmethod
+    def of(cls, tensor: Tensor, budget: Budget) -> "SmallSnapshot | None":
+        """None for any other tensor, and once the budget is spent."""
+        spanned = _small_bytes(tensor) if budget.used < budget.limit else None
+        return cls(tensor, spanned, budget) if spanned else None
 
     def is_surely_unchanged(self, tensor: Tensor) -> bool:
-        is_alike = self.can_take(tensor) and tensor.shape == self.shape and tensor.dtype is self._dtype
-        return is_alike and ctypes.string_at(tensor.data_ptr(), self._size) == self._bytes
+        return _small_bytes(tensor) == self._bytes and (tensor.dtype, tensor.shape, tensor.stride()) == self._layout
 
     @cached_property
     def values(self) -> Tensor:  # type: ignore[override]
+        dtype, shape, strides = self._layout
         with quiet():
-            return torch.frombuffer(bytearray(self._bytes), dtype=self._dtype).view(self.shape or ()).clone()
+            return torch.frombuffer(bytearray(self._bytes), dtype=dtype).clone().as_strided(shape, strides)
+
+
+def _small_bytes(tensor: Tensor) -> bytes | None:
+    if compat.function_mode_is_on() or not (memory.has_plain_keys(tensor) and tensor.is_cpu):
+        return None
+    size = tensor.nbytes if tensor.is_contiguous() else memory.Window.of(tensor).span * tensor.itemsize
+    is_in_storage = tensor.storage_offset() * tensor.itemsize + size <= tensor.untyped_storage().nbytes()
+    return ctypes.string_at(tensor.data_ptr(), size) if 0 < size <= _SMALL and is_in_storage else None
 
 
 def _pieces(tensor: Tensor) -> list[Tensor]:

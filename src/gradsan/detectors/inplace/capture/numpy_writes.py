@@ -41,25 +41,27 @@ class NumpyWrites:
 
     def _guard(self, save: Save, tensor: Tensor, storage: UntypedStorage) -> None:
         """Protects a new save of `tensor`, if its storage really is shared."""
-        log = getattr(storage, LOG, None)
-        if not (
-            log and (ref(log) in self._saves.dlpack_exports or any(known() is not None for known in log.exports or ()))
-        ):
-            if (
-                (log and log.exports is not None)
-                or storage.device.type != "cpu"
-                or memory.is_pytorchs_own(tensor, storage)
-            ):
-                return
-            if _is_large_parameter(tensor, storage):
-                self._session.watchers.blind_spot(_LARGE_PARAMETERS)
-                return
-        budget, seeks_lines = self._saves.budget, self._lines.follows_all or any(self._suspects.values())
-        if not seeks_lines and type(save) is Save and budget.used < budget.limit and SmallSnapshot.can_take(tensor):
+        if not self._is_shared(tensor, storage):
+            return
+        seeks_lines = self._lines.follows_all or any(self._suspects.values())
+        if not seeks_lines and type(save) is Save and (snapshot := SmallSnapshot.of(tensor, self._saves.budget)):
             self._saves.shares_memory = self._saves.asks_results = save.suspect = save.outside = True
-            save.snapshot = SmallSnapshot(tensor, budget)
+            save.snapshot = snapshot
         else:
             self._protect([save], storage, log_of(storage))
+
+    def _is_shared(self, tensor: Tensor, storage: UntypedStorage) -> bool:
+        if log := getattr(storage, LOG, None):
+            if ref(log) in self._saves.dlpack_exports or any(array() is not None for array in log.exports or ()):
+                return True
+            if log.exports is not None:  # the memory is PyTorch's own, and its arrays are gone
+                return False
+        if storage.device.type != "cpu" or memory.is_pytorchs_own(tensor, storage):
+            return False
+        if _is_large_parameter(tensor, storage):
+            self._session.watchers.blind_spot(_LARGE_PARAMETERS)
+            return False
+        return True
 
     def _note_export(self, tensor: Tensor, array: Any, was_own: bool) -> None:
         """Protects the saves in memory that is handed out: while `array` lives, or without one for good."""
@@ -75,7 +77,8 @@ class NumpyWrites:
                 self._saves.dlpack_exports.add(ref(log, self._saves.dlpack_exports.discard))
             elif was_own or log.exports is not None:
                 log.exports = [known for known in log.exports or () if known() is not None] + [ref(array)]
-            self._saves.file_pending()
+            if self._saves.has_pending(tensor, storage):
+                self._saves.file_pending()
             if saves := [save for save in log.saves() if not save.outside]:
                 self._protect(saves, storage, log)
 

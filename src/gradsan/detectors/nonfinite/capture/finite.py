@@ -10,7 +10,7 @@ from torch import Tensor
 from gradsan.detectors.nonfinite.events import Values
 from gradsan.engine import compat
 from gradsan.engine.values import memory
-from gradsan.engine.values.quiet import quiet
+from gradsan.engine.values.quiet import is_unobserved, quiet
 
 _HALVES = (torch.float16, torch.bfloat16)
 _REALS = frozenset({*_HALVES, torch.float32, torch.float64})
@@ -57,17 +57,12 @@ def can_read_now() -> bool:
 
 def loss_in(roots: Sequence[object]) -> float | None:
     """The sum of the roots that are single numbers and can be read. None if there is none."""
-    if len(roots) == 1 and type(root := roots[0]) is Tensor and _is_unobserved() and is_ordinary(root):
+    if len(roots) == 1 and type(root := roots[0]) is Tensor and is_unobserved() and is_ordinary(root):
         return root.item() if root.numel() == 1 else None
     with quiet():
         parts = [each[0] for each in map(pieces, roots) if len(each) == 1 and each[0].numel() == 1]
         numbers = [part.item() for part in parts]
     return sum(abs(each) if isinstance(each, complex) else each for each in numbers) if numbers else None
-
-
-def _is_unobserved() -> bool:
-    """Whether an op on an ordinary tensor can do without `quiet`."""
-    return not (compat.dispatch_modes() or compat.function_mode_is_on() or compat.tracing_state())
 
 
 def totals(tensor: Tensor | None) -> list[Tensor]:
@@ -95,7 +90,7 @@ def _is_finite(piece: Tensor) -> bool:
 def seem_finite(tensors: Sequence[Tensor | None]) -> bool:
     """Checks many tensors with one wait for each device. Values so large that their sum overflows also fail."""
     try:
-        if _is_unobserved() and (total := _sum_on_cpu(tensors)) is not None:
+        if is_unobserved() and (total := _sum_on_cpu(tensors)) is not None:
             return isfinite(abs(total))
     except RuntimeError:  # one is sparse or batched
         pass
