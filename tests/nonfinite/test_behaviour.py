@@ -250,6 +250,7 @@ def test_a_deep_graph_is_freed_on_a_small_stack(op):
             value.backward()
         return value.isfinite().item()
 
+    gc.collect()  # or else the small stack may get to free the faulty graph of an earlier test
     usual = threading.stack_size(1 << 20)
     try:
         with gradsan.watch(), ThreadPoolExecutor(1) as pool:

@@ -24,7 +24,7 @@ from gradsan.model.events import SavedBy
 from gradsan.source.op_lines import op_name
 from gradsan.source.owners import Owner, owner
 
-_TINY, _MOST_HELD = 32 << 10, 256 << 10  # bytes, for one node and for one backward
+_TINY, _MOST_HELD = 4 << 10, 256 << 10  # bytes, for one node and for one backward
 _PROBED_OPAQUE = 4  # tiny nodes in one backward, of those that need their gradients read
 _NODES_OF_ONE_CALL = 32
 _op_name = cache(op_name)
