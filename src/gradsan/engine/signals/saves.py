@@ -18,16 +18,13 @@ from gradsan.engine.patching import hide_own_frames
 from gradsan.engine.program.stacks import Callers, callers_of, stack_of
 from gradsan.engine.signals.collector import FullCollections
 from gradsan.engine.signals.save_index import PRUNE_AT, SaveIndex
-from gradsan.engine.signals.storage_log import Save, StorageLog
+from gradsan.engine.signals.storage_log import BY_NODE, Save, StorageLog
 from gradsan.engine.values import memory
 from gradsan.engine.values.memory import PLAIN
 from gradsan.engine.values.quiet import alias_of, quiet
 from gradsan.engine.values.snapshots import Budget
-from gradsan.model.events import SavedBy
 
 S = TypeVar("S", bound=Save)
-
-_BY_NODE = SavedBy.NODE  # looking a member up is slow
 
 
 @dataclass
@@ -75,8 +72,9 @@ class Saves(SaveIndex):
 
     def __init__(self) -> None:
         super().__init__()
-        # Backward asks for a save that is `suspect` or whose version has moved. Only the first judge decides.
+        # Backward asks for a save that is `wanted`, or that no node holds itself.
         self.unpacking: Event[[Save, Tensor], None] = Event(Signal.SAVES)
+        # It asks for one whose version has moved, or whose values may have. Only the first judge decides.
         self.judges: Event[[Save, Tensor], Tensor] = Event(Signal.SAVES)
         # A tensor was saved whose storage may be shared with NumPy or DLPack.
         self.saved_shared: Event[[Save, Tensor, UntypedStorage], None] = Event(Signal.SAVES)
@@ -151,13 +149,17 @@ class Saves(SaveIndex):
         live = save.unpack()
         if self.on_each_unpack:
             self.on_each_unpack(save)
-        for listener in self.unpacking:
-            listener(save, live)
-        if save.snapshot is None and save.holder is _BY_NODE and type(live) in PLAIN and live._version == save.version:
-            return live  # it was only to be announced
+        if save.wanted or save.holder is not BY_NODE:
+            for listener in self.unpacking:
+                listener(save, live)
+        has_tripped, snapshot = save.has_tripped(live), save.snapshot
+        if not has_tripped and (
+            snapshot is None or save.retired or (save.rebound is None and snapshot.is_surely_unchanged(live))
+        ):
+            return live
         if self.judges:
             return self.judges[0](save, live)
-        if save.has_tripped(live):
+        if has_tripped:
             raise RuntimeError(save.sentence(live))
         return live
 

@@ -19,6 +19,7 @@ from gradsan.model.events import Channel, SavedBy
 
 T = TypeVar("T")
 
+BY_NODE = SavedBy.NODE  # looking a member up is slow
 _DETACHED = (
     "Trying to use a saved tensor that has been detached in-place, i.e. with .detach_()."
     "This is not supported, please use out-of-place `.detach()` instead"
@@ -95,7 +96,7 @@ class Save:
 
     def has_tripped(self, live: Tensor) -> bool:
         """Whether PyTorch's own check, which hooks switch off, would raise."""
-        return self.holder is SavedBy.NODE and memory.version_of(live) != self.version
+        return self.holder is BY_NODE and memory.version_of(live) != self.version
 
     def sentence(self, live: Tensor) -> str:
         """The fault as PyTorch would put it."""

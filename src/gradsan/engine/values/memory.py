@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from gradsan.engine import compat
-from gradsan.engine.values.quiet import is_unobserved
 
 PLAIN = (Tensor, torch.nn.Parameter)
 _UNSHARED = 2  # the references to a storage from one tensor and from the storage's Python object
@@ -133,12 +132,8 @@ def is_pytorchs_own(tensor: Tensor, storage: UntypedStorage) -> bool:
     """Whether PyTorch allocated this memory on the CPU, and has not marked it as shared with NumPy."""
     if storage.resizable() or storage.is_shared():
         return True
-    if type(tensor) not in PLAIN:
-        return False
-    if is_unobserved():
-        return tensor.is_pinned()
     with compat.no_torch_function(), compat.no_torch_dispatch():
-        return tensor.is_pinned()
+        return type(tensor) in PLAIN and tensor.is_pinned()
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -3,10 +3,10 @@
 import ctypes
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from gradsan.engine import compat
 from gradsan.engine.values import memory
@@ -86,35 +86,41 @@ class Snapshot:
 
 
 class SmallSnapshot(Snapshot):
-    """The bytes that a small tensor on the CPU spans. Taking and comparing them runs no operator."""
+    """The bytes that a small tensor spans, in memory that PyTorch cannot free. Using it runs no operator."""
 
-    def __init__(self, tensor: Tensor, spanned: bytes, budget: Budget) -> None:
-        self._budget, self._size, self._bytes, self.shape = budget, len(spanned), spanned, tensor.shape
-        self._layout = tensor.dtype, self.shape, tensor.stride()
-        budget.used += self._size
+    def __init__(self, tensor: Tensor, size: int, budget: Budget) -> None:
+        self._place = address, _, self.shape, _ = _place_of(tensor)
+        self._memory = _bytes_type(size).from_address(address)
+        self._budget, self._size, self._bytes = budget, size, self._memory.raw
+        budget.used += size
 
     @classmethod
-    def of(cls, tensor: Tensor, budget: Budget) -> "SmallSnapshot | None":
+    def of(cls, tensor: Tensor, storage: UntypedStorage, budget: Budget) -> "SmallSnapshot | None":
         """None for any other tensor, and once the budget is spent."""
-        spanned = _small_bytes(tensor) if budget.used < budget.limit else None
-        return cls(tensor, spanned, budget) if spanned else None
+        if compat.function_mode_is_on() or storage.resizable() or not (memory.has_plain_keys(tensor) and tensor.is_cpu):
+            return None
+        size = tensor.nbytes if tensor.is_contiguous() else memory.Window.of(tensor).span * tensor.itemsize
+        return cls(tensor, size, budget) if 0 < size <= _SMALL and budget.used < budget.limit else None
 
     def is_surely_unchanged(self, tensor: Tensor) -> bool:
-        return _small_bytes(tensor) == self._bytes and (tensor.dtype, tensor.shape, tensor.stride()) == self._layout
+        if compat.function_mode_is_on() or _place_of(tensor) != self._place:
+            return False  # and the old memory may be gone
+        return self._memory.raw == self._bytes
 
     @cached_property
     def values(self) -> Tensor:  # type: ignore[override]
-        dtype, shape, strides = self._layout
+        _, dtype, shape, strides = self._place
         with quiet():
             return torch.frombuffer(bytearray(self._bytes), dtype=dtype).clone().as_strided(shape, strides)
 
 
-def _small_bytes(tensor: Tensor) -> bytes | None:
-    if compat.function_mode_is_on() or not (memory.has_plain_keys(tensor) and tensor.is_cpu):
-        return None
-    size = tensor.nbytes if tensor.is_contiguous() else memory.Window.of(tensor).span * tensor.itemsize
-    is_in_storage = tensor.storage_offset() * tensor.itemsize + size <= tensor.untyped_storage().nbytes()
-    return ctypes.string_at(tensor.data_ptr(), size) if 0 < size <= _SMALL and is_in_storage else None
+def _place_of(tensor: Tensor) -> tuple[int, torch.dtype, torch.Size, tuple[int, ...]]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+@lru_cache(maxsize=256)
+def _bytes_type(size: int) -> "type[ctypes.Array[ctypes.c_char]]":
+    return ctypes.c_char * size
 
 
 def _pieces(tensor: Tensor) -> list[Tensor]:

@@ -41,27 +41,31 @@ class NumpyWrites:
 
     def _guard(self, save: Save, tensor: Tensor, storage: UntypedStorage) -> None:
         """Protects a new save of `tensor`, if its storage really is shared."""
-        if not self._is_shared(tensor, storage):
+        if not self._may_be_shared(storage):
             return
-        seeks_lines = self._lines.follows_all or any(self._suspects.values())
-        if not seeks_lines and type(save) is Save and (snapshot := SmallSnapshot.of(tensor, self._saves.budget)):
-            self._saves.shares_memory = self._saves.asks_results = save.suspect = save.outside = True
-            save.snapshot = snapshot
-        else:
+        saves, seeks_lines = self._saves, self._lines.follows_all or any(self._suspects.values())
+        if not seeks_lines and type(save) is Save and (snapshot := SmallSnapshot.of(tensor, storage, saves.budget)):
+            saves.shares_memory = saves.asks_results = save.suspect = save.outside = True
+            save.snapshot = snapshot  # quicker than the tests below
+        elif self._is_exported(log_of(storage)) or self._is_foreign(tensor, storage):
             self._protect([save], storage, log_of(storage))
 
-    def _is_shared(self, tensor: Tensor, storage: UntypedStorage) -> bool:
-        if log := getattr(storage, LOG, None):
-            if ref(log) in self._saves.dlpack_exports or any(array() is not None for array in log.exports or ()):
-                return True
-            if log.exports is not None:  # the memory is PyTorch's own, and its arrays are gone
-                return False
+    def _may_be_shared(self, storage: UntypedStorage) -> bool:
+        """False for memory that other processes write on purpose, and for PyTorch's own once its arrays are gone."""
+        log = getattr(storage, LOG, None)
+        if log and self._is_exported(log):
+            return True
+        return not (storage.resizable() or storage.is_shared() or (log and log.exports is not None))
+
+    def _is_exported(self, log: StorageLog) -> bool:
+        return ref(log) in self._saves.dlpack_exports or any(array() is not None for array in log.exports or ())
+
+    def _is_foreign(self, tensor: Tensor, storage: UntypedStorage) -> bool:
         if storage.device.type != "cpu" or memory.is_pytorchs_own(tensor, storage):
             return False
-        if _is_large_parameter(tensor, storage):
+        if is_large := _is_large_parameter(tensor, storage):
             self._session.watchers.blind_spot(_LARGE_PARAMETERS)
-            return False
-        return True
+        return not is_large
 
     def _note_export(self, tensor: Tensor, array: Any, was_own: bool) -> None:
         """Protects the saves in memory that is handed out: while `array` lives, or without one for good."""

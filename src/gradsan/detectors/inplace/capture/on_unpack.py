@@ -34,10 +34,6 @@ class Judge:
 
     def _value_for_backward(self, save: Save, live: Tensor) -> Tensor:
         tripped = save.has_tripped(live)
-        if not tripped and (save.snapshot is None or save.retired):
-            return live
-        if not tripped and save.snapshot and save.rebound is None and save.snapshot.is_surely_unchanged(live):
-            return live
         if tripped and (call := self._session.backward.current()) and (right := _copy_of(save)) is not None:
             found = self._reporter.passed_by(call).get(_lines_of(save, call), ())
             self._reporter.add(call, found)

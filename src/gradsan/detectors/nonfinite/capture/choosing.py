@@ -18,9 +18,8 @@ from gradsan.engine.program.graph import Node
 from gradsan.engine.program.stacks import Stack
 from gradsan.engine.signals import node_saves
 from gradsan.engine.signals.saves import Saves
-from gradsan.engine.signals.storage_log import Save, alive
+from gradsan.engine.signals.storage_log import BY_NODE, Save, alive
 from gradsan.engine.values.memory import PLAIN
-from gradsan.model.events import SavedBy
 from gradsan.source.op_lines import op_name
 from gradsan.source.owners import Owner, owner
 
@@ -28,7 +27,6 @@ _TINY, _MOST_HELD = 4 << 10, 256 << 10  # bytes, for one node and for one backwa
 _PROBED_OPAQUE = 4  # tiny nodes in one backward, of those that need their gradients read
 _NODES_OF_ONE_CALL = 32
 _op_name = cache(op_name)
-_BY_NODE = SavedBy.NODE  # looking a member up is slow
 
 # A node's stack and tensors, and its saves weakly, as a save that lives means a node that has not run.
 Held = tuple[Stack, list[Tensor], list[ref[Save]]]
@@ -121,7 +119,7 @@ def _bytes_held_by(saves: list[Save]) -> int:
     """Too many for a save that cannot be held for its node: it is recomputed, offloaded, or has no plain storage."""
     size = 0
     for save in saves:
-        if not (save.holder is _BY_NODE and type(tensor := save.tensor) in PLAIN and compat.has_storage(tensor)):
+        if not (save.holder is BY_NODE and type(tensor := save.tensor) in PLAIN and compat.has_storage(tensor)):
             return _MOST_HELD
         size += tensor.untyped_storage().nbytes()
     return size
