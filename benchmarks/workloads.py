@@ -1,10 +1,9 @@
 """Training steps to time. Each builder returns a function that runs one step."""
 
-import loops
 import numpy as np
 import torch
-import untuned_loops
-from loops import training_step
+from loops import agents, functions, higher_order, numerics, structures, untuned, updates
+from loops.parts import training_step
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -114,26 +113,46 @@ OP_BOUND = {
     "tiny-llama": hugging_face,
     "numpy-batches": numpy_batches,
     "checkpointed": sized(transformer, checkpointed=True),
-    "reinforce": loops.reinforce,
-    "long-rollout": sized(loops.reinforce, length=500),
-    "spiking": loops.spiking,
-    "hand-written-sgd": loops.hand_written_sgd,
-    "gru-decoder": loops.gru_decoder,
-    "ode-solver": loops.ode_solver,
-    "gradient-penalty": loops.gradient_penalty,
-    "lora-checkpointed": loops.lora_checkpointed,
+    "reinforce": agents.reinforce,
+    "long-rollout": sized(agents.reinforce, length=500),
+    "spiking": functions.spiking,
+    "hand-written-sgd": updates.hand_written_sgd,
+    "gru-decoder": structures.gru_decoder,
+    "ode-solver": numerics.ode_solver,
+    "gradient-penalty": higher_order.gradient_penalty,
+    "lora-checkpointed": functions.lora_checkpointed,
+    "graph-net": structures.graph_net,
+    "meta-learning": higher_order.meta_learning,
+    "data-loader": agents.data_loader,
+    "q-learning": agents.q_learning,
+    "gan": updates.gan,
+    "autoencoder": numerics.autoencoder,
+    "physics-informed": higher_order.physics_informed,
+    "language-model": structures.language_model,
+    "kalman-filter": numerics.kalman_filter,
+    "experts": structures.experts,
+    "ppo": agents.ppo,
+    "tree-net": structures.tree_net,
+    "momentum-by-hand": updates.momentum_by_hand,
+    "adversarial": updates.adversarial,
+    "tagger": structures.tagger,
+    "quantized": functions.quantized,
+    "particles": numerics.particles,
+    "diffusion": updates.diffusion,
+    "gaussian-process": numerics.gaussian_process,
+    "curve-fit": updates.curve_fit,
 }
 UNTUNED = {
-    "graph-net": untuned_loops.graph_net,
-    "meta-learning": untuned_loops.meta_learning,
-    "data-loader": untuned_loops.data_loader,
-    "q-learning": untuned_loops.q_learning,
-    "gan": untuned_loops.gan,
-    "autoencoder": untuned_loops.autoencoder,
-    "physics-informed": untuned_loops.physics_informed,
-    "language-model": untuned_loops.language_model,
-    "kalman-filter": untuned_loops.kalman_filter,
-    "experts": untuned_loops.experts,
+    "actor-critic": untuned.actor_critic,
+    "soft-actor-critic": untuned.soft_actor_critic,
+    "adjoint-ode": untuned.adjoint_ode,
+    "clipped-critic": untuned.clipped_critic,
+    "attention-decoder": untuned.attention_decoder,
+    "contrastive": untuned.contrastive,
+    "flow": untuned.flow,
+    "sinkhorn": untuned.sinkhorn,
+    "reptile": untuned.reptile,
+    "accumulated": untuned.accumulated,
 }
 COMPUTE_BOUND = {
     "transformer": sized(transformer, width=128, batch=8, length=64),

@@ -1,0 +1,1 @@
+"""Small training loops, whose time goes into Python and tiny ops. Each builder returns one step."""
