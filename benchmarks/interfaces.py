@@ -7,6 +7,7 @@ its corrected form on plain PyTorch. Needs the test dependencies, and POSIX.
 """
 
 import argparse
+import compileall
 import os
 import shlex
 import subprocess
@@ -151,6 +152,7 @@ def measure(arguments: str, status: int, row: Row, folder: Path, *, cpu: bool) -
 
 
 def main() -> None:
+    compileall.compile_dir(Path(find_spec("gradsan").origin).parent, quiet=1)  # as an installed package is
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-k", default="", metavar="TEXT", help="only rows whose `interface: input` holds TEXT")
     parser.add_argument("--repeats", type=int, default=3)

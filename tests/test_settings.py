@@ -17,6 +17,12 @@ def written(*sites, **parts):
     return Finding(Code.DATA_WRITE, "", list(sites), **parts)
 
 
+def test_a_removed_working_folder_is_named(project):
+    project.folder.rmdir()
+    with pytest.raises(GradsanError, match="working folder has been removed"):
+        settings.load()
+
+
 def test_the_nearest_table_is_found_past_other_projects(project):
     loaded(project, 'keep-going = true\ncopy-limit = "1.5 GiB"')
     project.write("sub/pyproject.toml", "this is [not toml")

@@ -54,7 +54,10 @@ class Settings:
 
 def load(start_dir: str | os.PathLike[str] = ".") -> Settings:
     """The settings of the nearest pyproject.toml that has any, from `start_dir` up to the repository's root."""
-    start = Path(start_dir).resolve()
+    try:
+        start = Path(start_dir).resolve()
+    except FileNotFoundError:
+        raise GradsanError("cannot look for settings: the working folder has been removed") from None
     for folder in (start, *start.parents):
         file = folder / "pyproject.toml"
         if os.path.isfile(file) and (table := _table(file)) is not None:

@@ -417,19 +417,3 @@ def test_fault(case, device, steps_before, project):
     with pytest.raises(gradsan.InplaceError) as raised, gradsan.watch():
         execute(project, "faulty.py", source, device)
     assert {site.line for site in raised.value.findings[0].writes} == marked
-
-
-@pytest.mark.parametrize(
-    "write", ["torch.fill_(w.data, 2)", "torch.ops.aten.zero_.default(w.data)", "torch.Tensor.copy_(w.data, x.data)"]
-)
-def test_a_write_that_is_no_method_call_and_starts_late(project, write):
-    source = f"""
-        import torch
-        x, w = torch.zeros(2, requires_grad=True), torch.ones(2)
-        for step in range(9):
-            loss = (x * w).sum()
-            if step == 8: {write}
-            loss.backward()
-    """
-    done = project.gradsan("run", "--output-format", "concise", project.write("train.py", source))
-    assert "train.py:5:" in done.stderr

@@ -71,7 +71,6 @@ push_saved_hooks = _find("_C._autograd._push_saved_tensors_default_hooks")
 pop_saved_hooks = _find("_C._autograd._pop_saved_tensors_default_hooks")
 top_saved_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", since="2.9") or (lambda _: None)
 enable_saved_hooks = _find("_C._autograd._saved_tensors_hooks_enable")
-_NODE_CLASSES = _find("_C._functions")
 SAVED_TENSORS = _find("_C._FunctionBase.saved_tensors")
 set_ctx_attribute = _find("_C._FunctionBase.__setattr__")
 
@@ -152,7 +151,7 @@ def is_distributed() -> bool:
 
 
 def node_classes() -> list[type]:
-    return [kind for kind in vars(_NODE_CLASSES).values() if isinstance(kind, type)]
+    return [kind for kind in vars(NODE_TYPES).values() if isinstance(kind, type)]
 
 
 class Target(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 
 from gradsan.engine import compat
 from gradsan.engine.program import stacks
-from gradsan.model.errors import FaultError
+from gradsan.model.errors import OWN_FAILURE, FaultError
 from gradsan.model.findings import Finding
 from gradsan.model.merging import MergedFindings
 from gradsan.settings import Settings
@@ -126,7 +126,7 @@ class Watchers(list[Watch]):
 
     def failed(self, doing: str, error: Exception) -> None:
         """Notes a failure of gradsan's own, which must neither stop the program nor pass unseen."""
-        self.blind_spot(f"gradsan failed while {doing}, so a fault may have been missed: {error!r}")
+        self.blind_spot(f"{OWN_FAILURE} while {doing}, so a fault may have been missed: {error!r}")
 
     def tell(self, listeners: Iterable[Callable[..., object]], *arguments: object) -> None:
         """Calls an event's listeners. Only a `FaultError` of theirs reaches the program."""

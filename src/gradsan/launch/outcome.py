@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from gradsan.model.errors import OWN_FAILURE
 from gradsan.model.findings import Finding, Report
 from gradsan.model.words import counted
 from gradsan.source import files
 
 FINDINGS = 66  # the exit status, as of the compilers' thread sanitizer
-_OWN_FAILURE = "gradsan failed"  # how a blind spot begins that is no limit of gradsan's, but a bug
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Outcome:
         )
 
     def _has_gaps(self) -> bool:
-        return bool(self.failures or self.unwatched) or any(spot.startswith(_OWN_FAILURE) for spot in self.blind_spots)
+        return bool(self.failures or self.unwatched) or any(spot.startswith(OWN_FAILURE) for spot in self.blind_spots)
 
     def _summary(self) -> str:
         if self.returncode is None and not self.findings:

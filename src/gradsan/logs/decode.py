@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gradsan.detectors.inplace.codes import Code
-from gradsan.detectors.inplace.diagnose.wording import op_name
+from gradsan.detectors.inplace.diagnose.wording import called_op
 from gradsan.logs.errors import LoggedError
 from gradsan.source import ops
 from gradsan.source.messages import Message
@@ -137,7 +137,7 @@ def may_save_result(node: str) -> bool:
 def called_as(node: str) -> str:
     """What the program called: `max_pool2d` for one of PyTorch's nodes, and the class's own name for a Function's."""
     is_own = re.search(r"Backward\d|::", node) or _makers(ops.canonical(node))
-    return op_name(re.sub(r"(?<=[a-z])\d$", "", node)) if is_own else node.removesuffix("Backward")
+    return called_op(re.sub(r"(?<=[a-z])\d$", "", node)) if is_own else node.removesuffix("Backward")
 
 
 def _makers(node: str) -> list[ops.Op]:

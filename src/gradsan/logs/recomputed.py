@@ -4,7 +4,7 @@ import ast
 import re
 
 from gradsan.detectors.inplace.diagnose import failures
-from gradsan.detectors.inplace.events import Variable
+from gradsan.detectors.inplace.events import TensorName
 from gradsan.logs.failed_node import FailedNode
 from gradsan.logs.inquiry import rated
 from gradsan.logs.recording import Access, RecordingRun
@@ -46,7 +46,7 @@ class Recomputed(FailedNode):
                 made.events = made.causes = site_at(self._checkpoints[0], _RUNS_TWICE)
             return made
         store, checkpoint = self._changes[0]
-        caches = [Variable(each.name, frames_of(each.at)[-1]) for each, _ in self._changes if _holds_tensors(each)]
+        caches = [TensorName(each.name, frames_of(each.at)[-1]) for each, _ in self._changes if _holds_tensors(each)]
         if cache := failures.growing_cache(caches, frames_of(checkpoint), tuple(self.error.frames), ()):
             cache.notes |= {topic: text for topic, text in made.notes.items() if topic == "log"}
             if self._reaches_backward and self._has_grown():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gradsan.model.findings import Finding
 
 PYTORCH_SENTENCE = "one of the variables needed for gradient computation has been modified by an inplace operation"
+OWN_FAILURE = "gradsan failed"  # how a blind spot begins that is no limit of gradsan's, but a bug
 
 
 class GradsanError(Exception):

@@ -117,7 +117,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Variable:
+class TensorName:
     """A name under which the program keeps a tensor."""
 
     name: str  # `w`, or `self.weights` for an attribute
@@ -133,7 +133,7 @@ class Refusal:
     tensor: TensorInfo
     hooked_at: Frames = ()  # where the backward hook that last wrapped a tensor was registered
     used_at: Frames = ()  # where PyTorch raised, if that was after the write
-    kept_in: tuple[Variable, ...] = ()
+    kept_in: tuple[TensorName, ...] = ()
     detail: str = ""  # as in `Message`; left out, it is read from the message
 
     def __post_init__(self) -> None:

@@ -28,7 +28,7 @@ from gradsan.source.owners import Owner, owner
 
 
 def kernel_for(signals: Signals, operator: Operator, qualified: str, handle: Any) -> Callable[..., Any]:
-    """The kernel switches its keys off and calls the operator anew, which is quicker than handing on a set of keys."""
+    """Makes the kernel. It switches its keys off and calls the operator anew, which is quicker than redispatching."""
     tensors, saves, switch = operator.tensors, signals.saves, signals.switch
     anew: Callable[..., Any] = partial(compat.call_operator, handle)
     with_numbers = numbers.caller(qualified, anew)

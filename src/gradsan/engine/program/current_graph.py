@@ -1,7 +1,7 @@
 """Relates a backward call's graph to the earlier calls: which of them met it, and which variables kept it since."""
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType
@@ -28,7 +28,7 @@ class Call:
     """A backward call, in numbers only. Autograd numbers its nodes in the order in which they are made."""
 
     stack: stacks.Stack
-    line: Hashable
+    line: int
     thread: int
     number: int  # among all calls, from 1
     keeps_graph: bool

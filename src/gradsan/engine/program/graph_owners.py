@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from gradsan.engine import compat
 from gradsan.engine.program import graph, stacks
-from gradsan.engine.program.reachable_tensors import attributes_of
+from gradsan.engine.program.reachable_tensors import INERT, MODULE_MACHINERY, attributes_of, is_programs_function
 from gradsan.model.findings import Frame
 from gradsan.model.variables import Variable
 from gradsan.source.owners import Owner, owner
@@ -27,8 +27,7 @@ _MOST_OBJECTS = 5000
 _DEEPEST = 4  # through plain objects and containers; modules nest freely
 _NESTING = 3  # of the containers in one variable
 _ITEMS = 16  # from each end of a container, which may be a replay buffer
-_INERT = frozenset({type(None), bool, int, float, complex, str, bytes, type, FunctionType})
-_MODULE_MACHINERY = frozenset(vars(Module()))
+_INERT = INERT - {ModuleType} | {FunctionType}  # a module's variables may hold a graph
 _UNRESOLVED = Frame("", 0)
 
 
@@ -155,7 +154,7 @@ def _members(place: _Place) -> Iterator[_Place]:
     attributes, model = dict(attributes_of(value)), place.model
     if _is(value, Module):
         children = attributes.get("_modules", {})
-        attributes = {name: attributes[name] for name in attributes if name not in _MODULE_MACHINERY}
+        attributes = {name: attributes[name] for name in attributes if name not in MODULE_MACHINERY}
         attributes |= vars(value).get("_buffers", {})
         depth, model = min(depth, 2), model or path
         is_sequence = _is(value, (Sequential, ModuleList))
@@ -241,8 +240,7 @@ def _variable(place: _Place, frame: FrameType) -> Variable:
 def _own_methods(kind: type) -> Iterator[FunctionType]:
     """Those that the class's own source defines, unless it is PyTorch's."""
     for member in vars(kind).values():
-        is_own = type(member) is FunctionType and member.__code__.co_qualname.startswith(kind.__qualname__)
-        if is_own and owner(member.__code__.co_filename) in (Owner.PROJECT, Owner.LIBRARY):
+        if is_programs_function(member) and member.__code__.co_qualname.startswith(kind.__qualname__):
             yield member
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor
 from torch.nn import Module
@@ -14,9 +14,9 @@ from gradsan.source.owners import Owner, owner
 _MOST_OBJECTS = 5000
 _LONGEST_CONTAINER = 512  # longer ones are data sets and logs
 _DEEPEST = 4  # through plain objects and containers; modules nest freely
-_INERT = frozenset({type(None), bool, int, float, complex, str, bytes, type, ModuleType})
+INERT = frozenset({type(None), bool, int, float, complex, str, bytes, type, ModuleType})
 _CONTAINERS = (dict, list, tuple)
-_MODULE_MACHINERY = frozenset(vars(Module()))
+MODULE_MACHINERY = frozenset(vars(Module()))
 
 
 class Binding(NamedTuple):
@@ -58,7 +58,7 @@ def within_reach(*roots: object) -> Reach:
     while waiting and len(seen) < _MOST_OBJECTS:
         parent, depth = waiting.pop()
         for container, key, value in members_of(parent):
-            if type(value) in _INERT or id(value) in seen:
+            if type(value) in INERT or id(value) in seen:
                 continue
             seen.add(id(value))
             if issubclass(type(value), Tensor):
@@ -108,9 +108,14 @@ def attributes_of(value: object) -> dict[str, Any]:
     return attributes if type(attributes) is dict else {}
 
 
+def is_programs_function(value: object) -> TypeGuard[FunctionType]:
+    """Whether it is a function from the project or a library, and not from PyTorch or Python."""
+    return type(value) is FunctionType and owner(value.__code__.co_filename) in (Owner.PROJECT, Owner.LIBRARY)
+
+
 def _module_members(module: Module) -> list[tuple[Any, Any, Any]]:
     state = vars(module)
-    members: list[tuple[Any, Any, Any]] = [(state, name, state[name]) for name in state.keys() - _MODULE_MACHINERY]
+    members: list[tuple[Any, Any, Any]] = [(state, name, state[name]) for name in state.keys() - MODULE_MACHINERY]
     only_writes_buffers = state.get("training") and issubclass(type(module), NormBase)
     is_scripted = type(module).__module__.startswith("torch.jit")  # its tables are in C++
     for name in ("_parameters", "_modules") if only_writes_buffers else ("_parameters", "_modules", "_buffers"):

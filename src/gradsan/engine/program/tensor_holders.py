@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradsan.engine.program.reachable_tensors import members_of
+from gradsan.engine.program.reachable_tensors import is_programs_function, members_of
 from gradsan.model.findings import Frame
-from gradsan.source.owners import Owner, owner
 
 _MOST_OBJECTS = 20_000
 _DEEPEST = 16
@@ -41,10 +40,8 @@ def held_by(roots: Iterable[tuple[object, str, tuple[Frame, ...]]]) -> Iterator[
 
 def lines_in(value: Any) -> tuple[Frame, ...]:
     """A line of the function, or of each of the object's classes, as far as they are not PyTorch's or Python's."""
-    methods: Iterator[Any] = (next(filter(_is_programs, vars(base).values()), None) for base in type(value).__mro__)
-    functions = filter(_is_programs, [value] if type(value) is FunctionType else methods)
+    methods: Iterator[Any] = (
+        next(filter(is_programs_function, vars(base).values()), None) for base in type(value).__mro__
+    )
+    functions = filter(is_programs_function, [value] if type(value) is FunctionType else methods)
     return tuple(Frame(function.__code__.co_filename, function.__code__.co_firstlineno) for function in functions)
-
-
-def _is_programs(member: Any) -> bool:
-    return type(member) is FunctionType and owner(member.__code__.co_filename) in (Owner.PROJECT, Owner.LIBRARY)

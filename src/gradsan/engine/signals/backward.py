@@ -1,7 +1,7 @@
 """The calls of backward."""
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -19,7 +19,7 @@ class Backward:
     watch: Watch
     frame: FrameType
     stack: stacks.Stack
-    line: Hashable  # the identity of the stack
+    line: int  # the identity of the stack
     roots: Sequence[Any]  # tensors or gradient edges
     keeps_graph: bool
     creates_graph: bool

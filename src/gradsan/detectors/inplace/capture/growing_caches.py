@@ -7,7 +7,7 @@ import torch.utils.checkpoint
 from torch import OutOfMemoryError, Tensor
 
 from gradsan.detectors.inplace.diagnose import failures
-from gradsan.detectors.inplace.events import Variable
+from gradsan.detectors.inplace.events import TensorName
 from gradsan.engine.program import stacks
 from gradsan.engine.program.tensor_holders import held_by
 from gradsan.engine.session import Session, Subscriptions
@@ -48,7 +48,7 @@ class GrowingCaches:
         failed, self.latest = self.latest, None
         if failed and not call.is_explained and _is_from_a_recomputation(error):
             held = list(held_by([(failed.function, "", ()), (failed.args, "", ())]))
-            state = (Variable(each.name, near) for each in held for near in each.near or [Frame("", 0)])
+            state = (TensorName(each.name, near) for each in held for near in each.near or [Frame("", 0)])
             called_at, used_at = stacks.resolve(failed.stack), stacks.resolve(call.stack)
             passed = [Frame(entry.tb_frame.f_code.co_filename, 0) for entry in errors.entries_of(error)]
             if finding := failures.growing_cache(set(state), called_at, used_at, passed):

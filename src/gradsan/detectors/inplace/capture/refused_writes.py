@@ -14,7 +14,7 @@ from gradsan.detectors.inplace.capture.latest_writes import LatestWrites
 from gradsan.detectors.inplace.capture.to_events import names_around, write_event
 from gradsan.detectors.inplace.codes import Code
 from gradsan.detectors.inplace.diagnose import refusals
-from gradsan.detectors.inplace.events import Refusal, Variable, WriteEvent
+from gradsan.detectors.inplace.events import Refusal, TensorName, WriteEvent
 from gradsan.engine.program import hidden_lines, stacks
 from gradsan.engine.program.reachable_tensors import members_of
 from gradsan.engine.program.tensor_holders import Held, held_by
@@ -96,7 +96,7 @@ class RefusedWrites:
                 TensorInfo() if target is None else names.tensor_info(target),
                 stacks.resolve(session.callbacks.last_module_hook),
                 stacks.resolve(raised.stack) if message.at_use else (),
-                tuple(dict.fromkeys(Variable(each.name, near) for each in holders for near in each.near)),
+                tuple(dict.fromkeys(TensorName(each.name, near) for each in holders for near in each.near)),
                 message.detail or "",
             )
         finding = refusals.of_code(Code(message.refusal or ""), refusal)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from gradsan.detectors.inplace.codes import Code
 from gradsan.detectors.inplace.diagnose import origins
-from gradsan.detectors.inplace.events import Variable, WriteEvent
+from gradsan.detectors.inplace.events import TensorName, WriteEvent
 from gradsan.model.events import Frames
 from gradsan.model.findings import Finding, Frame, Site
 from gradsan.source import aliases, calls, files, lineage, syntax
@@ -37,7 +37,7 @@ def dropped_hook(write: WriteEvent, hooked_at: Frames, used_at: Frames) -> Findi
 
 
 def growing_cache(
-    state: Collection[Variable], called_at: Frames, used_at: Frames, passed: Sequence[Frame]
+    state: Collection[TensorName], called_at: Frames, used_at: Frames, passed: Sequence[Frame]
 ) -> Finding | None:
     """None unless the checkpointed code adds to state that it also reads. `state` is what holds tensors now."""
     frames = shown(called_at)
@@ -94,7 +94,7 @@ def _name(node: ast.AST) -> str:
     return f".{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
-def _is_state(spot: SourceNode[ast.AST], target: ast.expr, state: Collection[Variable]) -> bool:
+def _is_state(spot: SourceNode[ast.AST], target: ast.expr, state: Collection[TensorName]) -> bool:
     """Whether the target is one of the variables that hold tensors, and not another of the same name."""
     if aliases.key(target).removeprefix("self.") == getattr(target, "attr", None):
         own = (variable for variable in state if variable.name == aliases.key(target))

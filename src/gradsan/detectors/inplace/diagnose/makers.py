@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gradsan.detectors.inplace.events import Refusal, Variable
+from gradsan.detectors.inplace.events import Refusal, TensorName
 from gradsan.model.findings import Frame, Site
 from gradsan.source import aliases, calls, files, lineage, syntax
 from gradsan.source.lineage import Link, Trail
@@ -100,13 +100,13 @@ def _trails(refusal: Refusal) -> list[Trail]:
     trails = []
     for trail in lineage.trails(target, shown(refusal.write.frames)) if target else ():
         if isinstance(end := trail[-1].node, ast.Subscript):  # an entry of a dictionary
-            variables.insert(0, Variable(aliases.key(end), trail[-1].frame))
+            variables.insert(0, TensorName(aliases.key(end), trail[-1].frame))
         else:
             trails.append(trail)
     return trails + [trail for variable in variables for trail in lineage.of_variable(variable.name, variable.near)]
 
 
-def _ops_beside(variable: Variable) -> Iterator[Link]:
+def _ops_beside(variable: TensorName) -> Iterator[Link]:
     """Each call and indexing in the class or the function that has the variable."""
     scope = lineage.scope_of(variable.name, variable.near)
     for node in ast.walk(scope) if scope else ():

@@ -90,7 +90,7 @@ def saver(fault: Fault) -> str:
         return "the compiled graph"
     if fault.node.endswith("Backward"):  # a custom Function; PyTorch numbers its own nodes
         return _bare(fault.node)
-    op = op_name(fault.node)
+    op = called_op(fault.node)
     outer = fault.layer.lstrip("_") if fault.layer not in ("", "Sequential") else _called(fault)
     if not outer:
         return op
@@ -123,7 +123,7 @@ def _bare(node: str) -> str:
     return re.sub(r"Backwards?\d*$", "", node.rpartition("::")[2])
 
 
-def op_name(node: str) -> str:
+def called_op(node: str) -> str:
     """What was called, for a node such as `MaxPool2DWithIndicesBackward0`."""
     op = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=D)(?=[A-Z][a-z])", "_", _bare(node)).lower()
     op = re.sub(r"^(native|cudnn|mkldnn|linalg)_|_with_indices$", "", op)

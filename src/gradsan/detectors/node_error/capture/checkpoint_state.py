@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
-from gradsan.detectors.node_error.diagnose.state_changes import Change
-from gradsan.engine.program.reachable_tensors import members_of
+from gradsan.detectors.node_error.diagnose.state_changes import StateChange
+from gradsan.engine.program.reachable_tensors import is_programs_function, members_of
 from gradsan.engine.program.stacks import Stack
 from gradsan.model.findings import Frame
-from gradsan.source.owners import Owner, owner
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _CONTAINERS = frozenset({list, dict, set})
@@ -60,21 +59,20 @@ class Region:
         """Whether the error came out of the function itself, when it ran again."""
         return self._ended_by == (type(error), id(error))
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[StateChange]:
         """What differs by now, after the function has run again. Without the old values, all that may differ."""
         now = self._state()
         if self._before is None:
-            return list({name: Change(name, "", repr(value)) for (_, name), value in now.items()}.values())
+            return list({name: StateChange(name, "", repr(value)) for (_, name), value in now.items()}.values())
         differing = [(key, old) for key, old in self._before.items() if key in now and repr(now[key]) != repr(old)]
-        return [Change(key[1], repr(old), repr(now[key])) for key, old in differing]
+        return [StateChange(key[1], repr(old), repr(now[key])) for key, old in differing]
 
     def functions(self) -> list[Frame]:
         """Where the functions that it can reach start, without PyTorch's."""
         values = [self._roots[0], *(value for _, _, value in self._members())]
         values += [getattr(type(value), "forward", None) for value in values if issubclass(type(value), Module)]
-        codes = dict.fromkeys(value.__code__ for value in values if type(value) is FunctionType)
-        own = (code for code in codes if owner(code.co_filename) in (Owner.PROJECT, Owner.LIBRARY))
-        return [Frame(code.co_filename, code.co_firstlineno) for code in own]
+        codes = dict.fromkeys(value.__code__ for value in filter(is_programs_function, values))
+        return [Frame(code.co_filename, code.co_firstlineno) for code in codes]
 
     def _state(self) -> State:
         state: State = {}

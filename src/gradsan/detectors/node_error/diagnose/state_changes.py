@@ -18,7 +18,7 @@ _UNREWOUND_RANDOM = re.compile(r"(?:(?:np|numpy)\.)?random\.(?!seed)\w+")
 Function = tuple[str, ast.AST]  # with its file
 
 
-class Change(NamedTuple):
+class StateChange(NamedTuple):
     """State that differed when the function ran again."""
 
     name: str  # the attribute, variable or key

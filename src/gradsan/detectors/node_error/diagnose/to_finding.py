@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gradsan.detectors.node_error.diagnose import state_changes, wording
-from gradsan.detectors.node_error.diagnose.state_changes import Change
+from gradsan.detectors.node_error.diagnose.state_changes import StateChange
 from gradsan.model.events import Frames
 from gradsan.model.findings import Finding, Frame, Site
 from gradsan.source import files, nodes, syntax
@@ -48,7 +48,7 @@ def of_node(failure: Failure | None, error: str, node: FailedNode, called_at: Fr
 
 
 def of_recomputation(
-    failure: Failure, at: Frames, called_at: Frames, changes: Sequence[Change], reached: Sequence[Frame]
+    failure: Failure, at: Frames, called_at: Frames, changes: Sequence[StateChange], reached: Sequence[Frame]
 ) -> Finding:
     """`reached` has the starts of the functions that the checkpointed call can reach."""
     checkpoint = site_of(at, label="runs here, and again in backward")
@@ -76,7 +76,9 @@ def of_recomputation(
     return finding
 
 
-def _writer(change: Change, at: Frames, called_at: Frames, functions: Sequence[state_changes.Function]) -> Site | None:
+def _writer(
+    change: StateChange, at: Frames, called_at: Frames, functions: Sequence[state_changes.Function]
+) -> Site | None:
     if found := state_changes.writers_inside(change.name, functions):
         return site_of((*at, found[0]), label=f"changes `{change.name}` each time it runs")
     found = state_changes.writers_between(change.name, shown(at), shown(called_at))
