@@ -1,10 +1,17 @@
 """Faults that start after the careful steps, when gradsan has taken its quick paths."""
 
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import numpy as np
+import programs
 import pytest
 import torch
 
 import gradsan
+from gradsan.engine import compat
+from gradsan.engine.program import unwrapped_writes
 from gradsan.watching.watcher import session
 
 LOOP = """
@@ -20,10 +27,12 @@ UNWRAPPED = ["torch.fill_(w.data, 2)", "torch.ops.aten.zero_.default(w.data)", "
 
 
 @pytest.fixture
-def watcher():
+def watcher(monkeypatch):
+    monkeypatch.setattr("gradsan.engine.compat.has_compiled_anything", lambda: False)  # an earlier test may have
     with gradsan.watch(keep_going=True) as running:
         for _ in range(4):
             torch.ones(1, requires_grad=True).exp().backward()
+        assert not session().switch.is_thorough
         yield running
 
 
@@ -31,9 +40,52 @@ def report_on(project, source, **env):
     return project.gradsan("run", "--output-format", "concise", project.write("train.py", source), env=env).stderr
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # on sparse and nested tensors
+@programs.each(__file__, "late_faults.txt", head=programs.IMPORTS)
+def test_the_lines_of_a_late_fault(program, project, monkeypatch, watcher):
+    main = program.write(project)
+    monkeypatch.syspath_prepend(project.folder)
+    try:
+        runpy.run_path(main)
+    except RuntimeError as error:
+        watcher.explain(error)
+    for role, sites in (("write", "writes"), ("saved", "saves")):
+        named = {(Path(site.file).name, site.line) for each in watcher.findings for site in getattr(each, sites)}
+        assert named == program.marked(role)
+    assert not [spot for spot in watcher.blind_spots if "torch.func" not in spot]
+
+
+@pytest.mark.parametrize(
+    ("source", "is_spelled"),
+    [
+        ("import torch as th\nth.fill_(w, 2)", True),
+        ("ops = torch.ops.aten  # shorter\nops.fill_(w, 2)", True),
+        ("from torch import (\n    exp,\n    zero_,\n)", True),
+        ("import torch\nw.real = x", True),
+        ("import torch as th\nw = th.ones(2)\nw.fill_(2)\nw[0].zero_()", False),
+        ("w = torch.Tensor(2)\nw.zero_()", False),
+        ("mask_tensor = torch.ones(2)\nmask_tensor.zero_()", False),
+    ],
+)
+def test_which_source_spells_a_write_that_is_no_method_call(project, source, is_spelled):
+    assert unwrapped_writes.is_in_file(project.write("site-packages/some.py", source)) == is_spelled
+
+
+def test_a_block_without_grad_is_paused_again_once_a_thread_has_ended(watcher):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+    with torch.no_grad():
+        assert not compat.watching_writes()
+    assert compat.watching_writes()
+
+
 @pytest.mark.parametrize("write", UNWRAPPED)
 def test_a_write_that_is_no_method_call(project, write):
     assert "train.py:6:" in report_on(project, LOOP.format(imports="", write=write))
+
+
+def test_such_a_write_under_another_name(project):
+    assert "train.py:6:" in report_on(project, LOOP.format(imports="import torch as th", write="th.fill_(w.data, 2)"))
 
 
 def test_such_a_write_in_an_installed_package(project):

@@ -200,6 +200,7 @@ ELEMENTARY_CALLERS = (
     Target("torch._C:ScriptFunction.__call__", _ELEMENTARY + "TorchScript", since="99"),  # it is being removed
     Target("torch._C:ScriptMethod.__call__", _ELEMENTARY + "TorchScript", since="99"),
 )
+MODULE_LOAD = Target("importlib.machinery:SourceFileLoader.get_code", _ELEMENTARY + "modules that are imported late")
 CUDA_GRAPH_CAPTURE = Target("torch.cuda:CUDAGraph.capture_begin", "CUDA graphs")
 THREAD_START = Target("threading:Thread._bootstrap_inner", "new threads")
 SHOW_WARNING = Target("warnings:_showwarnmsg", "the lines of operators' warnings")

@@ -17,18 +17,22 @@ from gradsan.engine.adapters.numbers import NUMBERS
 from gradsan.engine.adapters.write_kernel import is_harmless
 from gradsan.engine.compat import watch_elementary, watching_elementary, watching_writes
 from gradsan.engine.patching import Patches, transparent
-from gradsan.engine.program.unwrapped_writes import ELEMENTARY
+from gradsan.engine.program.unwrapped_writes import ELEMENTARY, is_in_file
 from gradsan.engine.signals.hub import Signals
 from gradsan.engine.signals.saves import Saves
+from gradsan.engine.signals.switch import Switch
+
+_MAY_SAVE = {"addmv_": (1, 2)}  # the positions of arguments
 
 
 def install(signals: Signals, patches: Patches) -> None:
     for name in (*ELEMENTARY, "__setitem__"):
-        patches.wrap_on_instances(Tensor, name, _call_method, signals.saves)
+        patches.wrap_on_instances(Tensor, name, _call_method, signals.saves, _MAY_SAVE.get(name, ()))
     for name in ("copy_", "fill_", "__setitem__"):
         patches.wrap_on_instances(UntypedStorage, name, _call)
     for target in compat.ELEMENTARY_CALLERS:
         patches.adapt(target, _call)
+    patches.adapt(compat.MODULE_LOAD, _load_module, signals.switch)
 
 
 def kernel_for(handle: Any) -> Callable[..., Any]:
@@ -42,9 +46,18 @@ def kernel_for(handle: Any) -> Callable[..., Any]:
     return cast(Callable[..., Any], transparent(kernel))
 
 
-def _call_method(saves: Saves, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _load_module(switch: Switch, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    """Reads a module that is imported late before it runs."""
+    if not switch.is_thorough and is_in_file(loader.path):
+        switch.stay_thorough()
+    return original(loader, *args, **kwargs)
+
+
+def _call_method(
+    saves: Saves, saved: tuple[int, ...], original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Spares a harmless write its way through the kernel."""
-    if not (watching_elementary() or compat.function_mode_is_on()) and is_harmless(saves, args, (0,), ()):
+    if not (watching_elementary() or compat.function_mode_is_on()) and is_harmless(saves, args, (0,), saved):
         try:
             return original(*args, **kwargs)
         except RuntimeError:

@@ -1,6 +1,7 @@
 """Pauses the watching of writes in a `no_grad` block that starts with nothing saved, as an update by hand does."""
 
 import threading
+from collections.abc import Callable
 from functools import wraps
 from sys import _getframe
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from gradsan.engine.compat import watching_writes
 from gradsan.engine.patching import Patches
 from gradsan.engine.signals.hub import Signals
+from gradsan.engine.signals.switch import Switch
 
 _ENTER = torch.no_grad.__enter__.__code__
 
@@ -29,7 +31,7 @@ def install(signals: Signals, patches: Patches) -> None:
             not (switch.is_thorough or saves.pending or saves.hooks_refused)
             and self.prev
             and _getframe(1).f_code is _ENTER
-            and signals.backward.threads == {threading.get_ident()}  # else another may save meanwhile
+            and signals.backward.threads == switch.threads == {threading.get_ident()}  # else another may save
             and watching_writes()
             and not saves.is_anything_followed()
         ):
@@ -37,3 +39,11 @@ def install(signals: Signals, patches: Patches) -> None:
             switch.pause()
 
     patches.replace(torch.set_grad_enabled, "__init__", wraps(original)(set_grad_enabled))
+    patches.wrap(torch.inference_mode, "__exit__", _leave_inference_mode, switch)
+
+
+def _leave_inference_mode(switch: Switch, original: Callable[..., None], *args: Any) -> None:
+    """It puts back the keys that it found, which would bring back a pause that has ended."""
+    is_on = watching_writes()
+    original(*args)
+    switch.set(is_on)

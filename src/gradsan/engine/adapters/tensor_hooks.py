@@ -130,6 +130,7 @@ def _top_foreign(saves: Saves, original: Callable[[bool], Any], ignore_tracing: 
 def _step_aside(signals: Signals, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Takes our hooks off while `torch.func` runs, which raises if any are set."""
     saves = signals.saves
+    signals.switch.resume()  # no save would end a pause
     try:
         original(*args, **kwargs)
     except RuntimeError:

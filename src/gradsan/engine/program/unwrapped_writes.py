@@ -4,8 +4,11 @@ import linecache
 import re
 import sys
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
+
+import torch
 
 from gradsan.source.owners import Owner, owner
 
@@ -13,8 +16,13 @@ from gradsan.source.owners import Owner, owner
 ELEMENTARY = ("copy_", "fill_", "zero_", "resize_", "as_strided_", "addmv_")
 
 _HOLDERS = ("torch", "Tensor", "aten")
-_NAMES = rf"(?:{'|'.join(ELEMENTARY)}|__setitem__)\b"
-_SPELLING = re.compile(rf"(?:{'|'.join(_HOLDERS)})(?:\.| import [^\n]*\b){_NAMES}")
+_HOLDER = rf"(?:{'|'.join(_HOLDERS)})\b"
+_NAME = rf"(?:{'|'.join(ELEMENTARY)}|__setitem__)\b"
+_IMPORT = re.compile(rf"from [\w.]*{_HOLDER} import (?:\([^)]*|[^\n]*)\b{_NAME}")
+_ATTRIBUTE = re.compile(rf"\.{_NAME}")  # with the receiver in front, the search would be much slower
+_LAST_WORD, _LONGEST_WORD = re.compile(r"\w*\Z"), 40
+_OTHER_NAME = re.compile(rf"\b{_HOLDER} as (\w+)|\b(\w+) = (?:\w+\.)*{_HOLDER}(?![.(])")
+_SETTER = re.compile(r"\.(?:real|imag) = ")  # it calls `copy_`
 _BUILDS_AN_EXTENSION = "cpp_extension"
 
 
@@ -36,19 +44,29 @@ def _is_a_cell(name: str, modified: float | None) -> bool:
 
 def _is_in_module(scope: dict[str, object]) -> bool:
     file = scope.get("__file__")
-    return type(file) is str and _is_in_file(file, names_torch=not scope.keys().isdisjoint((*_HOLDERS, *ELEMENTARY)))
+    if type(file) is not str or owner(file) not in (Owner.PROJECT, Owner.LIBRARY):
+        return False
+    names_torch = id(torch) in map(id, scope.values()) or not scope.keys().isdisjoint((*_HOLDERS, *ELEMENTARY))
+    return (names_torch or owner(file) is Owner.PROJECT) and is_in_file(file)
 
 
 @cache
-def _is_in_file(file: str, *, names_torch: bool) -> bool:
-    """Installed extensions do not count: nearly every program has loaded one."""
+def is_in_file(file: str) -> bool:
+    """Whether the file spells one. Installed extensions do not count: nearly every program has loaded one."""
     if owner(file) is Owner.PROJECT:
         return file.endswith((".so", ".pyd")) or _is_in_project(_text_of(file))
-    return names_torch and owner(file) is Owner.LIBRARY and bool(_SPELLING.search(_text_of(file)))
+    return owner(file) is Owner.LIBRARY and _is_in(_text_of(file))
 
 
 def _is_in_project(source: str) -> bool:
-    return _BUILDS_AN_EXTENSION in source or bool(_SPELLING.search(source))
+    return _BUILDS_AN_EXTENSION in source or _is_in(source)
+
+
+def _is_in(source: str) -> bool:
+    if _IMPORT.search(source) or ("torch" in source and _SETTER.search(source)):
+        return True
+    receivers = {_LAST_WORD.findall(before[-_LONGEST_WORD:])[0] for before in _ATTRIBUTE.split(source)[:-1]} - {""}
+    return bool(receivers) and not receivers.isdisjoint(chain(_HOLDERS, *_OTHER_NAME.findall(source)))
 
 
 def _text_of(file: str) -> str:

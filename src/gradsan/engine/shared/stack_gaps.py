@@ -54,13 +54,12 @@ def _complete(save: Save) -> None:
 
 def follow_replicas(session: Session, on: Subscriptions) -> None:
     """Makes the threads of `nn.DataParallel` read as if the line that called the model had run them."""
-    on.patches.wrap(threading.Thread, "start", _start)
+    on.listen(session.thread_starting, _start)
 
 
-def _start(original: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
-    if (starter := _getframe(2)).f_code.co_name == "parallel_apply":
+def _start(thread: threading.Thread, starter: FrameType) -> None:
+    if starter.f_code.co_name == "parallel_apply":
         vars(thread)["run"] = transparent(partial(_run, thread, stacks.stack_of(starter)))
-    original(thread)
 
 
 def _run(thread: threading.Thread, callers: stacks.Stack) -> None:

@@ -1,6 +1,7 @@
 """All signals together: what adapters feed and detectors listen to."""
 
 from collections.abc import Callable, Sequence
+from threading import Thread
 from types import FrameType
 
 from torch.nn import Module
@@ -38,6 +39,8 @@ class Signals:
         self.program_failed: Event[[BaseException], None] = Event(Signal.BACKWARD)
         # A watch is about to end. This is the last moment to report to it.
         self.watch_ending: Event[[Watch], None] = Event(Signal.BACKWARD)
+        # This frame is about to start a thread.
+        self.thread_starting: Event[[Thread, FrameType], None] = Event(Signal.WRITES)
         # The program has defined or loaded operators: the one with this name, or with no name any number.
         self.operators_added: Event[[str], None] = Event(Signal.WRITES)
 

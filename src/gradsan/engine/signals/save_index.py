@@ -5,7 +5,7 @@ import threading
 from operator import attrgetter, call
 from weakref import ref
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, strided
 
 from gradsan.engine.signals.storage_log import LOG, Save, StorageLog, alive, log_of
 from gradsan.engine.values import memory
@@ -102,7 +102,10 @@ class SaveIndex:
 
 
 def _has_other_aliases(tensor: Tensor, storage: UntypedStorage) -> bool:
-    """Whether the storage has a tensor that is neither this one nor its base."""
-    if (count := aliases_in(storage)) == 1 and type(tensor) in PLAIN and type(base := tensor._base) in PLAIN:
-        return storage not in memory.storages(base)  # type: ignore[arg-type]
-    return count > 0
+    """Whether the storage may have a tensor that is neither this one nor its base."""
+    if (count := aliases_in(storage)) > 1 or type(tensor) not in PLAIN:
+        return count > 0
+    base = memory.base_of(tensor)
+    if type(base) in PLAIN and base.layout is not strided:
+        return True  # the aliases of a sparse tensor share one tensor of values, and so count as one
+    return count == 1 and (base is tensor or type(base) not in PLAIN or storage not in memory.storages(base))

@@ -22,6 +22,7 @@ class Switch:
         # While it is thorough, elementary writes are seen wherever they come from, and `no_grad` blocks are watched.
         self.is_thorough = True
         self.stays_thorough = False  # the program has shown that it needs that
+        self.threads: set[int] = set()  # the watch's own, and those that run and are no daemons
         self._code_seen = 0
 
     def set(self, on: bool) -> None:
@@ -54,3 +55,4 @@ class Switch:
 
     def stay_thorough(self) -> None:
         self.is_thorough = self.stays_thorough = True
+        self.set(compat.watching_writes())

@@ -140,7 +140,6 @@ class Reporter:
         if any(each.finding.code == Code.UNKNOWN_WRITE for each in found):  # look everywhere, in case it recurs
             self._known_to(call.watch).watches_engine = True
             self._session.switch.stay_thorough()
-            self._session.switch.set(compat.watching_writes())
         call.watch.take(each.finding for each in found)
         records.update((id(each.finding), call.watch.merged.of(each.finding)) for each in found)
         return found
