@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 
 import ipynb
@@ -11,6 +12,7 @@ import pytest
 from gradsan import detectors
 from gradsan.cli import check as command
 from gradsan.static import calls, paths
+from gradsan.static.tape import Tape
 
 
 def places(findings, role):
@@ -219,3 +221,23 @@ def test_writes_in_a_row_are_one_finding_whose_edit_covers_each_save(project, re
     project.write("main.py", f"{start}{''.join(lines)}x.sum().backward()\n")
     (finding,) = reading.check()
     assert sorted(edit["line"] for edit in finding["fixes"][0]["edits"]) == [3, 4, 5]
+
+
+def test_a_run_that_confirms_a_fault_ends_once_it_has_met_it(project, reading, monkeypatch):
+    steps = []
+    backward = Tape.backward
+    monkeypatch.setattr(Tape, "backward", lambda tape, *a, **k: steps.append(tape) or backward(tape, *a, **k))
+    project.write(
+        "main.py",
+        """\
+import sys, torch
+w = torch.ones(2, requires_grad=True)
+for epoch in range(100):
+    for step in range(100):
+        y = w.exp() if sys.argv[1] else w.tanh()
+        y += 1
+        y.sum().backward()
+""",
+    )
+    assert places(reading.check(), "writes") == [("main.py", 6)]
+    assert list(Counter(steps).values()) == [4, 1, 4]  # the first path, its confirmation, the other path

@@ -132,7 +132,7 @@ class RecordingRun(GuidedRun):
     def _access(self, at: CallPath, variable: ast.expr, value: Value, grows: bool = False) -> Access:
         while isinstance(variable, ast.Subscript):
             variable = variable.value
-        tensors = list(tensors_in(value))
+        tensors = tensors_in(value)
         nodes = {tensor.history.node for tensor in tensors if tensor.history.node}
         order, passes, writes = len(self.stores) + len(self.reads), len(self.tape.passes), len(self.tape.writes)
         return Access(at, ast.unparse(variable), tensors, nodes, order, passes, writes, self._checkpoint, grows)

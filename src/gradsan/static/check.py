@@ -19,7 +19,7 @@ from gradsan.model.findings import Finding
 from gradsan.model.merging import merge
 from gradsan.source import files, notebooks
 from gradsan.static import entries, paths, project
-from gradsan.static.graph import Conflict, Fault, PredictedWrite, Refusal
+from gradsan.static.graph import Conflict, Fault, PredictedWrite, Refusal, writes_of
 from gradsan.static.project import Source
 from gradsan.static.run import Effort
 from gradsan.static.tape import Tape
@@ -218,7 +218,7 @@ def _take(tape: Tape, found: Sequence[Fault], made: CheckResult) -> None:
     for fault in _distinct(found):
         from gradsan.static import to_events
 
-        writes = paths.writes_of(fault)
+        writes = writes_of(fault)
         finding = to_events.of_refusal(fault) if isinstance(fault, Refusal) else to_events.of_conflict(fault, writes)
         if trained:
             made.in_programs.append(finding)
@@ -230,7 +230,7 @@ def _distinct(found: Sequence[Fault]) -> Iterator[Fault]:
     """One fault for each write and saving line, earliest save first."""
     seen: set[tuple[Hashable, ast.AST | None]] = set()
     for fault in sorted(found, key=lambda fault: fault.save.order if isinstance(fault, Conflict) else 0):
-        key = paths.writes_of(fault)[0].key, fault.save.at.node if isinstance(fault, Conflict) else None
+        key = writes_of(fault)[0].key, fault.save.at.node if isinstance(fault, Conflict) else None
         if key not in seen:
             seen.add(key)
             yield fault

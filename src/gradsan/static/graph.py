@@ -199,6 +199,11 @@ class Refusal:
 Fault: TypeAlias = Conflict | Refusal
 
 
+def writes_of(fault: Fault) -> list[PredictedWrite]:
+    """The writes to blame."""
+    return [fault.write] if isinstance(fault, Refusal) else fault.sure_writes
+
+
 def surely_share(first: Tensor, second: Tensor) -> bool:
     """Whether no step between the two might have copied."""
     return all(alias.sure for alias in set(first.aliases) ^ set(second.aliases))

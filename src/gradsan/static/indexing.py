@@ -18,7 +18,7 @@ def index(tensors: Tensors, source: Tensor, key: Value, at: CallPath) -> Value:
         if isinstance(item, Tensor) and item.aliases and not item.known and _is_later_item(at):
             item.history.grad = min(item.history.grad, Grad.MAYBE)
         return item
-    indices = list(tensors_in(key))
+    indices = tensors_in(key)
     if _selects_by_list(key, at) or any(index.known for index in indices):
         result = Tensor(tensors.tape.record("index", [source]), True, source.dtype)
         _save_indices(tensors, result.history, indices, at)
@@ -32,7 +32,7 @@ def assign(tensors: Tensors, target: Tensor, key: Value, value: Value, at: CallP
     """`target[key] = value`."""
     if not target.known and not isinstance(key, Seq):
         target.parts[key_of(key)] = value
-    indices, inputs = list(tensors_in(key)), list(tensors_in(value))
+    indices, inputs = tensors_in(key), tensors_in(value)
     name = "index_put_" if any(index.known for index in indices) else "setitem"
     history = tensors.tape.record(name, [target, *inputs])
     if isinstance(constant(key), str):  # a dictionary, which now holds the value

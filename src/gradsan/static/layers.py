@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 from gradsan.source import ops
 from gradsan.static import attributes, operators, weights
@@ -39,6 +40,7 @@ def kind_of(cls: Class, has_forward: bool) -> str:
     return "nn.Module" if has_forward or any(base.endswith(("Module", "Model")) for base in cls.foreign) else ""
 
 
+@cache
 def _row(kind: str) -> ops.Op | None:
     return ops.find(_LIKE.get(kind, kind.replace("Lazy", "")))
 
@@ -97,11 +99,11 @@ def call(run: Run, module: Instance, call: Call) -> Value:
         call = Call(call.at, [_hook(run, arg, module.hooked) for arg in call.args], call.kwargs, call.open_ended)
     own = attributes.own_attribute(run, module, "forward", call.at) if module.cls and module.kind else None
     own = own or (module.cls and attributes.own_attribute(run, module, "__call__", call.at))
-    for hook in _forward_hooks(module, "before"):
+    for hook in _forward_hooks(module, "before") if module.forward_hooks else ():
         if (changed := run.call(hook, Call(call.at, [module, Seq(call.args)]))) is not NONE:
             call = replace(call, args=changed.items if isinstance(changed, Seq) else [changed])
     result = run.call(own, call) if own else forward(run, module, call)
-    for hook in _forward_hooks(module, "after"):
+    for hook in _forward_hooks(module, "after") if module.forward_hooks else ():
         if (changed := run.call(hook, Call(call.at, [module, Seq(call.args), result]))) is not NONE:
             result = changed
     return _hook(run, result, module.hooked) if module.hooked else result
@@ -135,13 +137,12 @@ def forward(run: Run, layer: Instance, call: Call) -> Value:
     if isinstance(first, Tensor) and first.dtype != "number" and op.returns != "tuple":
         first.known = True
     settings = layer.attributes
-    writer = Layer(layer.kind.removeprefix("nn."), layer.built_at, True, layer.in_sequential)
     if "Dropout" in layer.kind:
-        return drop_out(run, op, call, settings, writer)
+        return drop_out(run, op, call, settings, _writer(layer, inplace=True))
     if constant(flag := settings.get("inplace", FALSE), True) and (in_place := ops.find(f"{op.name}_")):
-        return maybe_in_place(run, op, in_place, call, number() if layer.doubtful else flag, writer)
+        return maybe_in_place(run, op, in_place, call, number() if layer.doubtful else flag, _writer(layer, inplace=True))
     if weight and (limit := settings.get("max_norm", NONE)) is not NONE:
-        writer.inplace = False
+        writer = _writer(layer, inplace=False)
         run.tensors.write_unrecorded(
             PredictedWrite(weight, call.at, "embedding_renorm_", isinstance(limit, Const), writer)
         )
@@ -150,6 +151,10 @@ def forward(run: Run, layer: Instance, call: Call) -> Value:
     if isinstance(statistics, Tensor) and isinstance(result, Tensor) and result.history.node:
         run.tape.save(result.history.node, statistics, call.at, "running_mean", sure=False)
     return result
+
+
+def _writer(layer: Instance, inplace: bool) -> Layer:
+    return Layer(layer.kind.removeprefix("nn."), layer.built_at, inplace, layer.in_sequential)
 
 
 def drop_out(run: Run, op: ops.Op, call: Call, settings: Mapping[str, Value], layer: Layer | None) -> Value:

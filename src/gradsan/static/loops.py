@@ -20,10 +20,12 @@ def rounds(run: Run, items: Seq) -> Iterator[Value]:
     try:
         for item in items.items[:]:
             tape.next_round(first_write, conditions)
-            first_write, spent = len(tape.writes), run.spent
+            first_write, first_backward, spent = len(tape.writes), len(tape.backwards), run.spent
             yield item
             for write in tape.writes[first_write:] if _holds_a_parameter(item) else ():
                 write.sure &= write.conditions == conditions  # else it may be only for biases, which no op saves
+            if run.sought and len(tape.backwards) > first_backward and run.sought <= tape.sure_writes():
+                run.budget = -1  # it has its answer, and winds down as a run that is too long does
             if run.budget < 0:
                 tape.doubts += 1  # what the other rounds would have done stays undone
                 return

@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 from gradsan.static import arguments
 from gradsan.static.branches import Branches
 from gradsan.static.entries import Entry
-from gradsan.static.graph import Fault, PredictedWrite, Refusal
+from gradsan.static.graph import Fault, PredictedWrite, Refusal, writes_of
 from gradsan.static.interpreter import Interpreter
 from gradsan.static.project import Source
 from gradsan.static.run import Effort
@@ -41,7 +41,7 @@ def certain(entry: Entry, roots: Sequence[str], effort: Effort) -> Iterator[tupl
     for run in runs(entry, partial(_interpreter, roots, effort if entry.trains else Effort.FULL), twice=False):
         if run.skimmed and _is_suspect(run):
             run = _run(entry, start, Branches(), run.branches.chosen, twice=False)
-        faults = [fault for fault in _sure_faults(run.tape) if _write_of(fault).key not in seen]
+        faults = [fault for fault in run.tape.sure_faults() if _write_of(fault).key not in seen]
         seen.update(_write_of(fault).key for fault in faults)
         yield run, _whichever_way(entry, start, run, _even_on_data(entry, start, run, faults))
 
@@ -52,25 +52,32 @@ def _even_on_data(entry: Entry, start: Start[Interpreter], run: Interpreter, fau
     if not doubted:
         return faults
     other = _run(replace(entry, takes_data=True), start, Branches(), run.branches.chosen, twice=False)
-    still = _sure_writes(other.tape)
+    still = other.tape.sure_writes()
     return [fault for fault in faults if fault not in doubted or _write_of(fault).key in still]
 
 
-def _whichever_way(entry: Entry, start: Start[Interpreter], run: Interpreter, faults: list[Fault]) -> list[Fault]:
+def _whichever_way(entry: Entry, start: partial[Interpreter], run: Interpreter, faults: list[Fault]) -> list[Fault]:
     """Drop the faults that go away when one of the run's guesses is turned round."""
     files = {_write_of(fault).at.file for fault in faults}
     alternatives = run.branches.alternatives() if faults else []
     for _, choices in sorted(alternatives, key=lambda found: found[0].file not in files)[:_CROSS_CHECKS]:
         if faults:
-            other = _run(entry, start, Branches(), choices, twice=False).tape
-            still = _sure_writes(other)
+            sought = frozenset(_write_of(fault).key for fault in faults)
+            other = _run(entry, partial(start, sought=sought), Branches(), choices, twice=False).tape
+            still = other.sure_writes()
             faults = [fault for fault in faults if _write_of(fault).key in still or not _exercised(fault, other)]
     return faults
 
 
-def _interpreter(roots: Sequence[str], effort: Effort, branches: Branches, focus: Source | None) -> Interpreter:
+def _interpreter(
+    roots: Sequence[str],
+    effort: Effort,
+    branches: Branches,
+    focus: Source | None,
+    sought: frozenset[Hashable] = frozenset(),
+) -> Interpreter:
     made = Interpreter(roots, branches, focus)
-    made.effort = effort
+    made.effort, made.sought = effort, sought
     return made
 
 
@@ -91,20 +98,6 @@ def _is_suspect(run: Interpreter) -> bool:
     writes = [write for conflict in run.tape.conflicts for write in conflict.writes]
     writes += (refusal.write for refusal in run.tape.refusals)
     return run.retained or any(write.tensor.known or (write.recorded and write.op != "setitem") for write in writes)
-
-
-def _sure_writes(tape: Tape) -> set[Hashable]:
-    return {write.key for fault in _sure_faults(tape) for write in writes_of(fault)}
-
-
-def _sure_faults(tape: Tape) -> list[Fault]:
-    refusals = [refusal for refusal in tape.refusals if refusal.sure and refusal.write.sure]
-    refused = {refusal.write for refusal in refusals}
-    return [*refusals, *(c for c in tape.conflicts if (writes := c.sure_writes) and refused.isdisjoint(writes))]
-
-
-def writes_of(fault: Fault) -> list[PredictedWrite]:
-    return [fault.write] if isinstance(fault, Refusal) else fault.sure_writes
 
 
 def _write_of(fault: Fault) -> PredictedWrite:

@@ -46,6 +46,7 @@ class Run(ABC):
         # Statements left. Without any, calls are no longer entered and loops run once.
         self.budget = self._whole_budget = _PROGRAM_BUDGET if focus is None else _PART_BUDGET
         self.effort = Effort.FULL
+        self.sought: frozenset[Hashable] = frozenset()  # the keys of the writes whose faults it is there to confirm
         self.skimmed = False  # it has passed over a function
         self._lines = 0  # of the files that it has opened, but for the first
         self.too_deep = False  # it ended early, at an expression that is nested hundreds deep

@@ -1,10 +1,23 @@
 """Records what one run of a program saves and writes, and finds the conflicts that each backward would meet."""
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from gradsan.static.graph import CallPath, Conflict, Grad, History, Memory, Node, PredictedWrite, Refusal, Save, Tensor
+from gradsan.static.graph import (
+    CallPath,
+    Conflict,
+    Fault,
+    Grad,
+    History,
+    Memory,
+    Node,
+    PredictedWrite,
+    Refusal,
+    Save,
+    Tensor,
+    writes_of,
+)
 
 
 class Tape:
@@ -43,7 +56,7 @@ class Tape:
             for tensor in inputs:
                 history = tensor.history
                 if history.grad:
-                    grad = max(grad, history.grad)
+                    grad = history.grad if history.grad > grad else grad
                     if history.node:
                         parents.append(history.node)
         self.nodes += 1
@@ -138,6 +151,15 @@ class Tape:
             while node.saves and not retain:
                 memory = node.saves.pop().tensor.memory
                 memory.awaited = memory.awaited and memory.awaited - 1
+
+    def sure_faults(self) -> list[Fault]:
+        refusals = [refusal for refusal in self.refusals if refusal.sure and refusal.write.sure]
+        refused = {refusal.write for refusal in refusals}
+        return [*refusals, *(c for c in self.conflicts if (writes := c.sure_writes) and refused.isdisjoint(writes))]
+
+    def sure_writes(self) -> set[Hashable]:
+        """The keys of the writes that the sure faults blame."""
+        return {write.key for fault in self.sure_faults() for write in writes_of(fault)}
 
     def _add_to_gradients(self, nodes: Sequence[Node], sure: set[Node], at: CallPath) -> dict[PredictedWrite, int]:
         """Write each saved `.grad` that backward adds to. Gives each write with the order of the node before it."""

@@ -65,13 +65,13 @@ class Tensors:
             return number()
         if isinstance(first, Tensor) and not writes and op.returns not in ("new", "tuple"):
             return self._shared(op, first, call)
-        given = dict(zip((*op.params, *map(str, range(len(op.params), len(call.args)))), call.args, strict=False))
-        operands = {name: found for name, value in (given | call.kwargs).items() if (found := [*tensors_in(value)])}
-        out = operands.pop("out", [None])[0]
+        operands = _operands(op, call)
+        out = operands.pop("out")[0] if "out" in operands else None
         if weight:
             operands["weight"] = [weight]
-        inputs = [tensor for found in operands.values() for tensor in found]
+        inputs: list[Tensor] = []
         for role, found in operands.items():
+            inputs += found
             # `out=` refuses operands that require grad, so it records nothing.
             if out or role in _DATA_ROLES or (role == "input" and op.name in _TAKE_INTEGERS):
                 self.tape.use_as_data(found)
@@ -112,17 +112,15 @@ class Tensors:
         if not history.node:
             return
         for role, tensors in saved.items():
-            for table in (op.saves, op.may_save) if role in op.saves or role in op.may_save else ():
-                triggers = [tensor for name in table.get(role, ()) for tensor in operands.get(name, ())]
-                if any(tensor.history.grad for tensor in triggers):
-                    sure = table is op.saves and any(t.history.grad is Grad.YES and t.known for t in triggers)
-                    # The other operand may turn out to be a number, and then only what that form saves too is sure.
-                    is_binary = sure and len(operands) > 1 and role in ("input", "result")
-                    if is_binary and (unary := ops.find(op.name, True)):
-                        sure = role in unary.saves or sum(t.known for found in operands.values() for t in found) > 1
-                    for tensor in tensors:
-                        self.tape.save(history.node, tensor, at, role, sure and (role != "result" or tensor.known))
-                    break
+            need = _need(op.saves[role], operands) if role in op.saves else Grad.NO
+            if not (need or (role in op.may_save and _need(op.may_save[role], operands))):
+                continue
+            sure = need is Grad.YES
+            # The other operand may turn out to be a number, and then only what that form saves too is sure.
+            if sure and len(operands) > 1 and role in ("input", "result") and (unary := ops.find(op.name, True)):
+                sure = role in unary.saves or sum(t.known for found in operands.values() for t in found) > 1
+            for tensor in tensors:
+                self.tape.save(history.node, tensor, at, role, sure and (role != "result" or tensor.known))
 
     def _shared(self, op: ops.Op, source: Tensor, call: Call) -> Value:
         name = op.name.rpartition(".")[2]
@@ -265,6 +263,30 @@ class Tensors:
         if tensor.memory.kind == "parameter":
             return self.tape.parameter(tensor.history.grad, tensor.shape)
         return Tensor(known=tensor.known, dtype=tensor.dtype, memory=Memory(tensor.memory.kind, tensor.memory.name))
+
+
+def _operands(op: ops.Op, call: Call) -> dict[str, list[Tensor]]:
+    """The tensors in each argument that has any, by the op's name for it."""
+    operands, named = {}, len(op.params)
+    for index, value in enumerate(call.args):
+        if found := tensors_in(value):
+            operands[op.params[index] if index < named else str(index)] = found
+    for name, value in call.kwargs.items():
+        if found := tensors_in(value):
+            operands[name] = found
+    return operands
+
+
+def _need(roles: Sequence[str], operands: dict[str, list[Tensor]]) -> Grad:
+    """Whether a gradient is needed for one of these operands. It is sure only for a known tensor."""
+    need = Grad.NO
+    for role in roles:
+        for tensor in operands.get(role, ()):
+            if tensor.known and tensor.history.grad is Grad.YES:
+                return Grad.YES
+            if tensor.history.grad:
+                need = Grad.MAYBE
+    return need
 
 
 def _keep_their_type(inputs: Sequence[Tensor]) -> bool:

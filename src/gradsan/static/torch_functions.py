@@ -42,7 +42,7 @@ def _set_grad_enabled(run: Run, call: Call) -> Value:
 
 
 def _grad(run: Run, call: Call) -> Value:
-    outputs, inputs = list(tensors_in(call.get(0, "outputs"))), list(tensors_in(call.get(1, "inputs")))
+    outputs, inputs = tensors_in(call.get(0, "outputs")), tensors_in(call.get(1, "inputs"))
     higher = constant(call.get(4, "create_graph", FALSE), True)
     retain = bool(constant(call.get(3, "retain_graph"), True) or higher)
     run.tape.backward(outputs, call.at, retain=retain, inputs=inputs, accumulate=False)

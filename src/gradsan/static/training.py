@@ -32,7 +32,7 @@ def backward(run: Run, call: Call) -> Value:
     run.retained |= call.kwargs.get("retain_graph") is TRUE and call.at.file == run.home
     if constant(call.kwargs.get("create_graph", FALSE), True):
         run.tape.gradients.clear()  # they are replaced, and not added to
-    inputs = list(tensors_in(call.kwargs["inputs"])) if "inputs" in call.kwargs else None
+    inputs = tensors_in(call.kwargs["inputs"]) if "inputs" in call.kwargs else None
     run.tape.backward(tensors_in(call.get(0, "tensors")), call.at, retain=retain, inputs=inputs)
     return NONE
 

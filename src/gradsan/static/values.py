@@ -1,7 +1,7 @@
 """The values that a program has when it is read and not run."""
 
 import ast
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -247,17 +247,20 @@ def name_of(value: Value) -> str:
     return name
 
 
-def tensors_in(value: Value, depth: int = 3) -> Iterator[Tensor]:
+def tensors_in(value: Value, depth: int = 3) -> list[Tensor]:
     """What may be tensors in the value: itself, or the contents of its containers and plain objects."""
     if isinstance(value, Tensor):
-        if value.dtype != "number":
-            yield value
-    elif depth and isinstance(value, Seq | Map):
-        for item in value.items if isinstance(value, Seq) else value.items.values():
-            yield from tensors_in(item, depth - 1)
+        return [] if value.dtype == "number" else [value]
+    items: Iterable[Value]
+    if depth and isinstance(value, Seq):
+        items = value.items
+    elif depth and isinstance(value, Map):
+        items = value.items.values()
     elif depth and isinstance(value, Instance) and not value.kind:
-        for item in value.attributes.values():
-            yield from tensors_in(item, depth - 1)
+        items = value.attributes.values()
+    else:
+        return []
+    return [tensor for item in items for tensor in tensors_in(item, depth - 1)]
 
 
 def dtype_named(value: Value) -> Literal["", "int", "bool"] | None:

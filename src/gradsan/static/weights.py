@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradsan.static.graph import CallPath, Grad, Layer, PredictedWrite, Tensor
 from gradsan.static.run import Run
-from gradsan.static.values import FALSE, NONE, Call, Const, Instance, Value, constant
+from gradsan.static.values import FALSE, Call, Const, Instance, Value, constant
 
 STAND_IN = "<weights>"  # the part of an unknown value that stands for its parameters, should it be a model
 _BROADCAST = "<broadcast>"
@@ -59,6 +59,7 @@ def distribute(run: Run, call: Call) -> Value:
 
 def broadcast_buffers(run: Run, module: Instance, at: CallPath) -> None:
     """Write the buffers of a module that `DistributedDataParallel` wraps, as each of its calls does."""
-    wrapper = constant(module.attributes.get(_BROADCAST, NONE))
-    for buffer in state(run, module, "buffer") if wrapper and run.tape.grad_enabled else ():
-        run.tensors.write_unrecorded(PredictedWrite(buffer, at, "broadcast", sure=False, layer=wrapper))
+    if _BROADCAST in module.attributes and run.tape.grad_enabled:
+        wrapper = constant(module.attributes[_BROADCAST])
+        for buffer in state(run, module, "buffer"):
+            run.tensors.write_unrecorded(PredictedWrite(buffer, at, "broadcast", sure=False, layer=wrapper))
