@@ -241,3 +241,14 @@ for epoch in range(100):
     )
     assert places(reading.check(), "writes") == [("main.py", 6)]
     assert list(Counter(steps).values()) == [4, 1, 4]  # the first path, its confirmation, the other path
+
+
+@pytest.mark.parametrize(
+    ("before", "between"),
+    [("w.data = torch.zeros(2)", "pass"), ("data = w.data", "w.data = data")],
+    ids=["before the save", "the same data"],
+)
+def test_a_silent_write_is_found_if_it_hits_the_data_that_was_saved(project, reading, before, between):
+    start = "import torch\nw, x = torch.nn.Parameter(torch.ones(2)), torch.ones(2, requires_grad=True)"
+    project.write("main.py", f"{start}\n{before}\nloss = (w * x).sum()\n{between}\nw.data.add_(1)\nloss.backward()\n")
+    assert places(reading.check(), "writes") == [("main.py", 6)]

@@ -116,7 +116,7 @@ def set_attribute(run: Run, target: Value, name: str, value: Value, at: CallPath
         target.memory.has_grad = value is not NONE
         run.tape.gradients.pop(target.memory, None)
     elif isinstance(target, Tensor) and name == "data":
-        target.memory.expanded, target.as_made = None, False
+        run.tensors.set_data(target, value)
     elif isinstance(target, Tensor):
         target.parts[name] = value
     elif isinstance(target, Class) and not isinstance(value, Function):

@@ -28,6 +28,12 @@ class Branches:
         self.guessed[node] = source
         self._taken.add((node, self.chosen[node]))
 
+    def catches(self, handler: ast.ExceptHandler, source: Source) -> bool:
+        """Whether the handler is to run in place of its `try` block. It does only as an alternative to a run."""
+        self.guessed[handler] = source
+        self._taken |= {(handler, True), (handler, False)}
+        return self.chosen.setdefault(handler, False)
+
     def untried(self, focus: Source | None) -> bool:
         """Whether a guess of this run has a side that no run has taken. With `focus`, one on the way to its writes."""
         return any(

@@ -40,6 +40,7 @@ from gradsan.static.values import (
     Super,
     Value,
     tensors_in,
+    tuple_of,
     unknown,
 )
 
@@ -213,7 +214,7 @@ def _bind(run: Run, signature: ast.arguments, call: Call, scope: Scope) -> None:
             value = run.evaluate(default, scope.parent or scope) if default and not call.open_ended else unknown()
         scope.names[parameter.arg] = value
     if signature.vararg:
-        scope.names[signature.vararg.arg] = Seq(call.args[positional:], exact=not call.open_ended)
+        scope.names[signature.vararg.arg] = tuple_of(*call.args[positional:], exact=not call.open_ended)
     if signature.kwarg:
         scope.names[signature.kwarg.arg] = Map(dict(kwargs.items()), exact=not call.open_ended)
 
@@ -231,7 +232,7 @@ def _apply(run: Run, cls: Class, call: Call) -> Value:
     enabled, run.tape.grad_enabled = run.tape.grad_enabled, False
     if setup := names.member(run, cls, "setup_context"):
         result = run.call(forward, call)
-        run.call(setup, Call(call.at, [context, Seq(call.args), result]))
+        run.call(setup, Call(call.at, [context, tuple_of(*call.args), result]))
     else:
         result = run.call(forward, call.after(context))
     run.tape.grad_enabled = enabled
@@ -252,4 +253,4 @@ def _apply(run: Run, cls: Class, call: Call) -> Value:
         value.history = History(history.grad, history.node)
         return value
 
-    return Seq(list(map(output, result.items)), result.exact) if isinstance(result, Seq) else output(result)
+    return result.like(list(map(output, result.items))) if isinstance(result, Seq) else output(result)

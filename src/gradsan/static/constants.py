@@ -50,4 +50,4 @@ def from_json(text: Value) -> Value:
 def _literal(value: object) -> Value:
     if isinstance(value, dict):
         return Map({key: _literal(item) for key, item in value.items()})
-    return Seq(list(map(_literal, value))) if isinstance(value, list) else const(value)
+    return Seq(list(map(_literal, value)), kind="list") if isinstance(value, list) else const(value)

@@ -22,19 +22,23 @@ def enter(run: Run, items: Sequence[ast.withitem], body: Sequence[ast.stmt], sco
         return run.execute(body, scope)
     item, tape = items[0], run.tape
     ended: list[Exit] = []
+    raised = ""
 
     def inside(value: Value, doubt: bool = False) -> None:
+        nonlocal raised
         if not ended:
             if item.optional_vars:
                 run.bind(item.optional_vars, value, scope)
             tape.doubts += doubt
             ended.append(enter(run, items[1:], body, scope))
             tape.doubts -= doubt
+            raised, run.raised = "" if doubt else run.raised, ""  # the manager cleans up, and may swallow it
 
     enabled, hooks = tape.grad_enabled, tape.hooks
     _manage(run, item.context_expr, scope, inside)
     inside(unknown(), doubt=True)  # if the manager was not followed as far as its `yield`
     tape.grad_enabled, tape.hooks = enabled, hooks
+    run.raised = run.raised or raised
     return ended[0]
 
 

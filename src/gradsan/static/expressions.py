@@ -93,7 +93,9 @@ def _compare(run: Run, node: ast.Compare, scope: Scope) -> Value:
 
 
 def _sequence(run: Run, node: ast.Tuple | ast.List | ast.Set, scope: Scope) -> Value:
-    return _spread(run, node.elts, scope)
+    made = _spread(run, node.elts, scope)
+    made.kind = "tuple" if isinstance(node, ast.Tuple) else "list" if isinstance(node, ast.List) else ""
+    return made
 
 
 def _spread(run: Run, elements: Sequence[ast.expr], scope: Scope) -> Seq:
@@ -140,6 +142,7 @@ def _comprehension(run: Run, node: ast.ListComp | ast.GeneratorExp | ast.DictCom
         }
         return Map(pairs, made.exact)
     made.items = [run.evaluate(node.elt, inner) for _ in rounds(node.generators)]
+    made.kind = "list" if isinstance(node, ast.ListComp) else ""
     made.ahead = run.tape.saves[first_save:] if isinstance(node, ast.GeneratorExp) else None
     return made
 

@@ -51,7 +51,7 @@ class Layer:
 
 @dataclass(slots=True, eq=False)
 class Memory:
-    """A storage with its version counter."""
+    """A version counter, and the storage that it was made with."""
 
     kind: Literal["tensor", "parameter", "buffer"] = "tensor"
     name: str = ""
@@ -108,6 +108,7 @@ class Tensor:
     dense: bool = True  # contiguous, as far as can be told
     shape: tuple[int, ...] | None = None
     as_made: bool = False  # it has the default type and device, as long as `Tape.stays_on_cpu`
+    storage: object = None  # a token for the values that `x.data = y` gave it. Its version is still that of `memory`
     parts: dict[Hashable, Any] = field(default_factory=dict)  # attributes, items and truth, so each is guessed once
 
     def as_known(self) -> "Tensor":
@@ -129,6 +130,7 @@ class Save:
     order: int  # among all saves
     producer: Node | None  # the tensor's grad_fn then
     keeper: Node
+    storage: object  # the tensor's then
     checkpointed: Literal["", "recomputed", "reread"] = ""  # what a checkpoint does in place of keeping it
 
 
@@ -149,6 +151,7 @@ class PredictedWrite:
     repeated: bool = False  # in a loop that was not followed to its end
     conditions: int = 0  # the unknown conditions that it stands under
     perhaps_final: bool = False  # a later round was followed, but its condition may hold only in the last
+    storage: object = None  # the tensor's then
     after_last_use: bool = False  # backward had freed every save of the tensor
 
     @property
@@ -172,6 +175,8 @@ class Conflict:
         if not (self.save.sure and self.reached):
             return []
         writes = [write for write in self.writes if write.sure and surely_share(self.save.tensor, write.tensor)]
+        # Where no version is compared, only a write to the very values does harm.
+        writes = [w for w in writes if w.storage is self.save.storage or not (w.silent or self.save.checkpointed)]
         if not all(write.silent for write in writes):
             return [write for write in writes if not write.silent]
         return writes if len(self.writes) == 1 and _changes_values(self.writes[0], self.save) else []

@@ -19,7 +19,7 @@ def index(tensors: Tensors, source: Tensor, key: Value, at: CallPath) -> Value:
             item.history.grad = min(item.history.grad, Grad.MAYBE)
         return item
     indices = tensors_in(key)
-    if _selects_by_list(key, at) or any(index.known for index in indices):
+    if _selects_by_list(key) or any(index.known for index in indices):
         result = Tensor(tensors.tape.record("index", [source]), True, source.dtype)
         _save_indices(tensors, result.history, indices, at)
         return result
@@ -55,11 +55,10 @@ def _is_later_item(at: CallPath) -> bool:
     return isinstance(index, ast.Constant) and bool(index.value)
 
 
-def _selects_by_list(key: Value, at: CallPath) -> bool:
+def _selects_by_list(key: Value) -> bool:
     """Whether the index is, or holds, a list of positions, which makes indexing copy."""
     if not isinstance(key, Seq):
         return False
-    written_as_tuple = isinstance(getattr(at.node, "slice", None), ast.Tuple)
-    if written_as_tuple:
+    if key.kind == "tuple" and key.exact:  # one of unknown length may hold an array of positions for each axis
         return any(isinstance(item, Seq) for item in key.items)
     return not any(isinstance(item, Const) and not isinstance(item.value, int) for item in key.items)

@@ -4,9 +4,21 @@ import ast
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gradsan.static import attributes, calls, contexts, expressions, layers, loops, modules, names, operators, protocols
+from gradsan.static import (
+    attributes,
+    calls,
+    contexts,
+    exceptions,
+    expressions,
+    layers,
+    loops,
+    modules,
+    names,
+    operators,
+    protocols,
+)
 from gradsan.static.graph import CallPath, PredictedWrite, Tensor
-from gradsan.static.project import bound_names, dotted
+from gradsan.static.project import bound_names
 from gradsan.static.run import Exit, Jump, Run
 from gradsan.static.values import (
     NONE,
@@ -32,10 +44,10 @@ class Interpreter(Run):
         return expressions.EVALUATORS.get(type(node), expressions.unread)(self, node, scope)
 
     def call(self, callee: Value, call: Call) -> Value:
-        return calls.call(self, callee, call)
+        return unknown() if self.raised else calls.call(self, callee, call)
 
     def call_method(self, receiver: Value, name: str, call: Call) -> Value:
-        return calls.call_method(self, receiver, name, call)
+        return unknown() if self.raised else calls.call_method(self, receiver, name, call)
 
     def holds(self, branch: ast.AST, test: ast.expr, scope: Scope) -> bool:
         before = self.guesses
@@ -46,10 +58,12 @@ class Interpreter(Run):
 
     def execute(self, body: Iterable[ast.stmt], scope: Scope) -> Exit:
         for statement in body:
+            if self.raised:
+                break
             self.budget -= 1
             if (handler := _HANDLERS.get(type(statement))) and (ended := handler(self, statement, scope)) is not None:
                 return ended
-        return None
+        return unknown() if self.raised else None
 
     def items(self, value: Value, at: CallPath, count: int = ROUNDS) -> Seq:
         match value:
@@ -76,6 +90,8 @@ class Interpreter(Run):
         return Seq([unknown() for _ in range(count)], exact=False)
 
     def bind(self, target: ast.expr, value: Value, scope: Scope) -> None:
+        if self.raised:
+            return
         match target:
             case ast.Name():
                 names.assign(scope, target.id, value)
@@ -99,7 +115,7 @@ class Interpreter(Run):
         star = next((index for index, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
         if star is not None and len(items) >= len(targets) - 1:
             end = len(items) - (len(targets) - star - 1)
-            items = [*items[:star], Seq(items[star:end], exact=False), *items[end:]]
+            items = [*items[:star], Seq(items[star:end], exact=False, kind="list"), *items[end:]]
         elif len(items) != len(targets):
             items = [operators.any_item(self, Seq(items), at, again=True) for _ in targets]
         for target, item in zip(targets, items, strict=True):
@@ -112,17 +128,22 @@ class Interpreter(Run):
                 self.bind(target, value, scope)
 
     def _augment(self, node: ast.AugAssign, scope: Scope) -> None:
-        target, at = node.target, scope.at(node)
+        target = node.target
         if not isinstance(target, ast.Subscript):
             left = self.evaluate(target, scope)
-            result = operators.binary(self, node.op, left, self.evaluate(node.value, scope), at, in_place=True)
+            result = self._updated(left, node, scope)
             if result is not left:
                 self.bind(target, result, scope)
             return
         container, key = self.evaluate(target.value, scope), self.evaluate(target.slice, scope)
         left = operators.get_item(self, container, key, scope.at(target))
-        result = operators.binary(self, node.op, left, self.evaluate(node.value, scope), at, in_place=True)
-        operators.set_item(self, container, key, result, at)
+        result = self._updated(left, node, scope)
+        if not self.raised:
+            operators.set_item(self, container, key, result, scope.at(node))
+
+    def _updated(self, left: Value, node: ast.AugAssign, scope: Scope) -> Value:
+        right = self.evaluate(node.value, scope)
+        return left if self.raised else operators.binary(self, node.op, left, right, scope.at(node), in_place=True)
 
     def _delete(self, node: ast.Delete, scope: Scope) -> None:
         for target in node.targets:
@@ -172,14 +193,6 @@ class Interpreter(Run):
     def _with(self, node: ast.With, scope: Scope) -> Exit:
         return contexts.enter(self, node.items, node.body, scope)
 
-    def _try(self, node: ast.Try, scope: Scope) -> Exit:
-        is_expected = any(map(_swallows_the_error, node.handlers))
-        self.tape.doubts += is_expected
-        ended = self.execute(node.body, scope)
-        self.tape.doubts -= is_expected
-        ended = ended or self.execute(node.orelse, scope)
-        return self.execute(node.finalbody, scope) or ended
-
     def _match(self, node: ast.Match, scope: Scope) -> Exit:
         subject = constant(self.evaluate(node.subject, scope), ...)
         for case in node.cases:
@@ -203,11 +216,6 @@ class Interpreter(Run):
             names.define(self, node, scope)
 
 
-def _swallows_the_error(handler: ast.ExceptHandler) -> bool:
-    catches = handler.type is not None and dotted(handler.type) == "RuntimeError"
-    return catches and not any(isinstance(node, ast.Raise) for node in ast.walk(handler))
-
-
 def _reads_any(test: ast.expr, writes: Iterable[PredictedWrite]) -> bool:
     """Whether the condition names a buffer or a parameter that one of the writes changed."""
     written = {write.tensor.memory.name for write in writes} - {""}
@@ -221,14 +229,14 @@ _HANDLERS: dict[type, Callable[[Interpreter, Any, Scope], Exit]] = {
     ast.Delete: Interpreter._delete,
     ast.Expr: Interpreter._expression,
     ast.Return: Interpreter._return,
-    ast.Raise: lambda *_: unknown(),
+    ast.Raise: exceptions.throw,
     ast.If: Interpreter._if,
     ast.For: Interpreter._loop,
     ast.While: Interpreter._loop,
     ast.Break: lambda *_: Jump.BREAK,
     ast.Continue: lambda *_: Jump.CONTINUE,
     ast.With: Interpreter._with,
-    ast.Try: Interpreter._try,
+    ast.Try: exceptions.attempt,
     ast.Match: Interpreter._match,
     ast.Global: Interpreter._declare,
     ast.Nonlocal: Interpreter._declare,

@@ -3,6 +3,8 @@
 import ast
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Literal
 
 from gradsan.static import operators
 from gradsan.static.run import Run
@@ -17,6 +19,7 @@ from gradsan.static.values import (
     constant,
     number,
     tensors_in,
+    tuple_of,
     unknown,
 )
 
@@ -36,9 +39,9 @@ def _range(run: Run, call: Call) -> Value:
     return Seq([number() for _ in range(ROUNDS)], exact=False)
 
 
-def _listed(run: Run, call: Call) -> Seq:
+def _listed(run: Run, call: Call, kind: Literal["list", "tuple", ""] = "") -> Seq:
     items = run.items(call.args[0], call.at) if call.args else Seq()
-    return Seq(items.items[:], items.exact)
+    return Seq(items.items[:], items.exact, kind=kind)
 
 
 def sort(run: Run, items: list[Value], call: Call) -> None:
@@ -48,7 +51,7 @@ def sort(run: Run, items: list[Value], call: Call) -> None:
 
 
 def _sorted(run: Run, call: Call) -> Value:
-    made = _listed(run, call)
+    made = _listed(run, call, "list")
     sort(run, made.items, call)
     return made
 
@@ -63,7 +66,7 @@ def _filter(run: Run, call: Call) -> Value:
         guesses = run.guesses
         return bool(constant(run.call(function, Call(call.at, [item])), True)) or run.guesses != guesses
 
-    return replace(items, items=list(filter(may_pass, items.items)))
+    return replace(items, items=list(filter(may_pass, items.items)), kind="")
 
 
 def _deque(run: Run, call: Call) -> Value:
@@ -80,14 +83,15 @@ def _reversed(run: Run, call: Call) -> Value:
 def _enumerate(run: Run, call: Call) -> Value:
     items, start = run.items(call.get(0, "iterable"), call.at), constant(call.get(1, "start"))
     numbered = enumerate(items.items, start if isinstance(start, int) else 0)
-    return replace(items, items=[Seq([Const(index, loose=not items.exact), item]) for index, item in numbered])
+    pairs: list[Value] = [tuple_of(Const(index, loose=not items.exact), item) for index, item in numbered]
+    return replace(items, items=pairs, kind="")
 
 
 def _zip(run: Run, call: Call) -> Value:
     longest = max((len(arg.items) for arg in call.args if isinstance(arg, Seq)), default=ROUNDS)
     lists = [run.items(arg, call.at, longest) for arg in call.args]
     rows = zip(*(items.items for items in lists), strict=False)
-    made = Seq([Seq(list(row), not call.open_ended) for row in rows], all(items.exact for items in lists))
+    made = Seq([tuple_of(*row, exact=not call.open_ended) for row in rows], all(items.exact for items in lists))
     made.ahead = [save for items in lists for save in items.ahead or ()]
     return made
 
@@ -99,7 +103,7 @@ def _product(run: Run, call: Call) -> Value:
         return unknown()
     *outer, last = [run.items(arg, call.at).items for arg in call.args] * int(repeat)
     firsts = [items[0] for items in outer if items]
-    return Seq([Seq([*firsts, item]) for item in last] if len(firsts) == len(outer) else [], exact=False)
+    return Seq([tuple_of(*firsts, item) for item in last] if len(firsts) == len(outer) else [], exact=False)
 
 
 def _chain(run: Run, call: Call) -> Value:
@@ -151,7 +155,9 @@ def _next(run: Run, call: Call) -> Value:
 
 
 FUNCTIONS: dict[str, Callable[[Run, Call], Value | None]] = {
-    **dict.fromkeys(("list", "tuple", "set"), _listed),
+    "list": partial(_listed, kind="list"),
+    "tuple": partial(_listed, kind="tuple"),
+    "set": _listed,
     "sorted": _sorted,
     "collections.deque": _deque,
     **dict.fromkeys(("range", "tqdm.trange", "tqdm.auto.trange"), _range),

@@ -22,6 +22,7 @@ from gradsan.static.values import (
     Value,
     constant,
     number,
+    tuple_of,
     unknown,
 )
 
@@ -100,11 +101,11 @@ def call(run: Run, module: Instance, call: Call) -> Value:
     own = attributes.own_attribute(run, module, "forward", call.at) if module.cls and module.kind else None
     own = own or (module.cls and attributes.own_attribute(run, module, "__call__", call.at))
     for hook in _forward_hooks(module, "before") if module.forward_hooks else ():
-        if (changed := run.call(hook, Call(call.at, [module, Seq(call.args)]))) is not NONE:
+        if (changed := run.call(hook, Call(call.at, [module, tuple_of(*call.args)]))) is not NONE:
             call = replace(call, args=changed.items if isinstance(changed, Seq) else [changed])
     result = run.call(own, call) if own else forward(run, module, call)
     for hook in _forward_hooks(module, "after") if module.forward_hooks else ():
-        if (changed := run.call(hook, Call(call.at, [module, Seq(call.args), result]))) is not NONE:
+        if (changed := run.call(hook, Call(call.at, [module, tuple_of(*call.args), result]))) is not NONE:
             result = changed
     return _hook(run, result, module.hooked) if module.hooked else result
 
@@ -140,7 +141,9 @@ def forward(run: Run, layer: Instance, call: Call) -> Value:
     if "Dropout" in layer.kind:
         return drop_out(run, op, call, settings, _writer(layer, inplace=True))
     if constant(flag := settings.get("inplace", FALSE), True) and (in_place := ops.find(f"{op.name}_")):
-        return maybe_in_place(run, op, in_place, call, number() if layer.doubtful else flag, _writer(layer, inplace=True))
+        return maybe_in_place(
+            run, op, in_place, call, number() if layer.doubtful else flag, _writer(layer, inplace=True)
+        )
     if weight and (limit := settings.get("max_norm", NONE)) is not NONE:
         writer = _writer(layer, inplace=False)
         run.tensors.write_unrecorded(

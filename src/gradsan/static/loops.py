@@ -57,7 +57,7 @@ def _after(item: Value) -> Value | None:
     """The item of a further round. None after a loss, a layer or an optimizer, which cannot stand for another."""
     if isinstance(item, Seq):
         parts = list(map(_after, item.items))
-        return Seq([part for part in parts if part], item.exact) if all(parts) else None
+        return item.like([part for part in parts if part]) if all(parts) else None
     if isinstance(item, Const):
         return Const(item.value + 1, loose=True) if item.loose and isinstance(item.value, int) else item
     return item if isinstance(item, Tensor) and not item.history.node else None

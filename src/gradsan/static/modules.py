@@ -20,6 +20,7 @@ from gradsan.static.values import (
     bound,
     name_of,
     number,
+    tuple_of,
     unknown,
 )
 
@@ -38,7 +39,7 @@ def call_inherited(run: Run, module: Instance | Tensor, name: str, call: Call) -
             return Seq([*weights.state(run, module, name.removesuffix("s"))], exact=False)
         case "named_parameters" | "named_buffers":
             tensors = weights.state(run, module, name.removeprefix("named_").removesuffix("s"))
-            return Seq([Seq([number(), tensor]) for tensor in tensors], exact=False)
+            return Seq([tuple_of(number(), tensor) for tensor in tensors], exact=False)
         case "zero_grad":
             return training.call_optimizer(run, Optimizer("", weights.state(run, module, "parameter")), name, call)
         case "state_dict":
@@ -88,11 +89,11 @@ def _call_module(run: Run, module: Instance, name: str, call: Call) -> Value:
         case "items" | "keys" | "values" if module.kind in layers.DICTIONARIES:
             return run.call_method(entries(module), name, call)
         case "modules" | "named_modules":
-            return Seq([m if name == "modules" else Seq([number(), m]) for m in _modules(module)], exact=False)
+            return Seq([m if name == "modules" else tuple_of(number(), m) for m in _modules(module)], exact=False)
         case "children" if module.children.items:
             return Seq(module.children.items[:], module.children.exact, ahead=[])
         case "children" | "named_children" if children := _children(module):
-            return Seq([m if name == "children" else Seq([Const(key), m]) for key, m in children], exact=False)
+            return Seq([m if name == "children" else tuple_of(Const(key), m) for key, m in children], exact=False)
         case "register_forward_hook" | "register_forward_pre_hook":
             kept = Seq([call.get(0, "hook")])
             module.forward_hooks += (("before" if "pre" in name else "after", kept),)

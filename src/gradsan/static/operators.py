@@ -100,14 +100,15 @@ def binary(run: Run, op: ast.operator, left: Value, right: Value, at: CallPath, 
 def _on_lists(run: Run, name: str, left: Value, right: Value, at: CallPath, in_place: bool) -> Value:
     if name == "add":
         first, second = run.items(left, at), run.items(right, at)
-        made = first if in_place and first is left else Seq(first.items[:], first.exact)
+        grows = in_place and first is left and first.kind != "tuple"
+        made = first if grows else Seq(first.items[:], first.exact, kind=first.kind or second.kind)
         extend(run, made, second)
         return made
     items, count = (left, constant(right)) if isinstance(left, Seq) else (right, constant(left))
     if name != "mul" or not isinstance(items, Seq):
         return unknown()
     exact = isinstance(count, int) and count <= 2 * ROUNDS
-    return Seq((items.items * (count if exact else ROUNDS))[:_LONGEST_LIST], items.exact and exact)
+    return items.like((items.items * (count if exact else ROUNDS))[:_LONGEST_LIST], exact)
 
 
 def extend(run: Run, target: Seq, more: Seq) -> None:
@@ -242,7 +243,7 @@ def get_item(run: Run, container: Value, key: Value, at: CallPath) -> Value:
     items, index = container.children if isinstance(container, Instance) else container, constant(key)
     if isinstance(index, Span):
         plain = all(isinstance(bound, int | None) for bound in index) and index.step != 0
-        part = Seq(items.items[slice(*index)] if plain else items.items[:], items.exact and plain)
+        part = items.like(items.items[slice(*index)] if plain else items.items[:], plain)
         return part if isinstance(container, Seq) else Instance(None, container.kind, at, children=part)
     if isinstance(index, int) and -len(items.items) <= index < len(items.items):
         return items.items[index]

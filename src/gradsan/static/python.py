@@ -9,6 +9,7 @@ from gradsan.static import attributes, constants, iterables, names, operators, p
 from gradsan.static.graph import Tensor
 from gradsan.static.run import Run
 from gradsan.static.values import (
+    FALSE,
     NONE,
     TRUE,
     Call,
@@ -29,6 +30,7 @@ from gradsan.static.values import (
     key_of,
     name_of,
     number,
+    tuple_of,
     unknown,
 )
 
@@ -37,7 +39,8 @@ _PLAIN_MODULES = (
     *("math.", "os.", "time.", "json.", "logging.", "random.rand", "warnings."),
     *("numpy.", "scipy.", "pandas.", "sklearn.", "matplotlib.", "cv2.", "PIL."),
 )
-_TYPES = {Seq: {"list", "tuple", "Sequence", "Iterable"}, Map: {"dict", "Mapping", "OrderedDict"}}
+_MAPPINGS = frozenset({"dict", "Mapping", "OrderedDict"})
+_OTHER_ITERABLES = frozenset({"Sequence", "set", "frozenset", "deque", "range", "Iterator", "Generator"})
 _ABSTRACT_NUMBERS = {"int": ("Number", "Real", "Integral"), "float": ("Number", "Real")}
 
 
@@ -103,7 +106,7 @@ def _call_dictionary(run: Run, receiver: Map, name: str, call: Call) -> Value:
         return NONE
     keys = run.items(receiver, call.at)
     values = [operators.get_item(run, receiver, key, call.at) for key in keys.items]
-    pairs: list[Value] = [Seq([*pair]) for pair in zip(keys.items, values, strict=True)]
+    pairs: list[Value] = [tuple_of(*pair) for pair in zip(keys.items, values, strict=True)]
     return Seq(pairs if name == "items" else values if name == "values" else keys.items, receiver.exact)
 
 
@@ -160,8 +163,12 @@ def _is_instance(run: Run, call: Call) -> Value:
         case Const():
             own = {cls.__name__ for cls in type(value.value).__mro__}
             return const(bool(named & own.union(*(_ABSTRACT_NUMBERS.get(name, ()) for name in own))))
-        case Seq() | Map():
-            return const(bool(named & _TYPES[type(value)]))
+        case Seq(kind="list" | "tuple"):
+            return const(bool(named & {value.kind, value.kind.title(), "Sequence", "Iterable"}))
+        case Seq():
+            return TRUE if "Iterable" in named else number() if named & _OTHER_ITERABLES else FALSE
+        case Map():
+            return const(bool(named & _MAPPINGS))
         case Instance(kind="", children=Seq(items=[_, *_])) if "tuple" in named:
             return TRUE
         case Instance():
@@ -219,7 +226,7 @@ def _deep_copy(run: Run, value: Value, depth: int = 8) -> Value:
         case Tensor():
             return run.tensors.copy(value) if value.known else unknown()
         case Seq():
-            return Seq([_deep_copy(run, item, depth - 1) for item in value.items], value.exact)
+            return value.like([_deep_copy(run, item, depth - 1) for item in value.items])
         case Map():
             return Map({key: _deep_copy(run, item, depth - 1) for key, item in value.items.items()}, value.exact)
         case Instance():

@@ -24,6 +24,7 @@ from gradsan.static.values import (
     key_of,
     size_of,
     tensors_in,
+    tuple_of,
     unknown,
 )
 
@@ -122,7 +123,7 @@ def _call_helper(run: Run, receiver: Tensor, name: str, call: Call) -> Value | N
         return training.fit(run, model, call.at)
     if name in _WRAPPERS and call.args:
         run.tape.stays_on_cpu = False
-        return first if len(call.args) == 1 else Seq(call.args)
+        return first if len(call.args) == 1 else tuple_of(*call.args)
     if name == "enter_context" and isinstance(first, GradMode):  # the `with` of the `ExitStack` ends it
         return run.call_method(first, "__enter__", Call(call.at))
     if name == "get" and call.args:

@@ -47,12 +47,15 @@ def _of_autograd(write: PredictedWrite, inputs: Sequence[Tensor]) -> list[Refusa
 
 def _of_overlap(write: PredictedWrite, inputs: Sequence[Tensor]) -> list[Refusal]:
     target = write.tensor
+    if target.storage:  # its views no longer tell its layout
+        return []
     step = next((step for step in target.aliases if step.op.startswith(EXPANSIONS)), None)
     if (step := step or target.memory.expanded) and not _ALLOW_OVERLAP.search(write.op):
         is_written_whole = all(later is step for later in target.aliases[-1:])
         return [_refusal(Code.OVERLAPPING_WRITE, write, step, is_written_whole and _repeats(step), "itself")]
     for source in inputs if write.op in _CHECK_THEIR_SOURCE else ():
-        if source.memory is target.memory and source.aliases and _partly_overlaps(write, source):
+        is_view = source.memory is target.memory and source.aliases and not source.storage
+        if is_view and _partly_overlaps(write, source):
             return [_refusal(Code.OVERLAPPING_WRITE, write, None, surely_share(source, target), "source")]
     return []
 

@@ -57,6 +57,8 @@ class Run(ABC):
         self.tensors = Tensors(self.tape)
         self.modules: dict[str, Scope] = {}  # by file; the first is the entry's
         self.stack: list[Function] = []
+        self.handlers: tuple[ast.ExceptHandler, ...] = ()  # of the `try` blocks that are running
+        self.raised = ""  # the error that is on its way to one of them. Until it gets there, nothing runs
         self.sequentials: list[Instance] = []
         self.loops = 0  # that are running
         self.guesses = 0  # at the truth of unknown values

@@ -79,6 +79,7 @@ class Tape:
             len(self.saves),
             tensor.history.node,
             node,
+            tensor.storage,
         )
         tensor.memory.awaited = (tensor.memory.awaited or 0) + 1
         node.saves.append(save)
@@ -98,7 +99,7 @@ class Tape:
 
     def write(self, write: PredictedWrite) -> None:
         write.repeated, write.conditions = self.cut_loops > 0, self.conditions
-        write.after_last_use = write.tensor.memory.awaited == 0
+        write.after_last_use, write.storage = write.tensor.memory.awaited == 0, write.tensor.storage
         write.sure &= not self.doubts
         write.tensor.memory.writes.append(write)
         self.writes.append(write)

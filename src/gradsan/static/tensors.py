@@ -136,7 +136,7 @@ class Tensors:
         return view
 
     def pieces(self, source: Tensor, op: str, at: CallPath, count: int = 2) -> Seq:
-        return Seq([self.alias(source, op, at) for _ in range(count)], exact=False)
+        return Seq([self.alias(source, op, at) for _ in range(count)], exact=False, kind="tuple")
 
     def alias(self, source: Tensor, op: str, at: CallPath, sure: bool = True, key: Hashable = None) -> Tensor:
         """A tensor on the same memory, or that may be."""
@@ -149,7 +149,18 @@ class Tensors:
         takes_rows = op == "select" and (isinstance(key, int) or (isinstance(key, Span) and key.step is None))
         dense = source.dense and (op in _KEEP_DENSE or op in ops.MAY_RETURN_INPUT or takes_rows)
         steps = (*source.aliases, step)
-        return Tensor(history, source.known, source.dtype, source.memory, steps, dense, as_made=source.as_made)
+        return Tensor(
+            history, source.known, source.dtype, source.memory, steps, dense, None, source.as_made, source.storage
+        )
+
+    def set_data(self, tensor: Tensor, data: Value) -> None:
+        """`tensor.data = data`. It keeps its history and its version, and takes the values and the layout."""
+        given = data if isinstance(data, Tensor) else Tensor()
+        steps = set(given.aliases) ^ set(tensor.aliases)
+        if given.memory is tensor.memory and given.storage is tensor.storage and all(s.op in CUTS for s in steps):
+            return  # as in `p.data = p.data.clamp_(0, 1)`
+        tensor.storage, tensor.memory.expanded = object(), None
+        tensor.dense, tensor.as_made = given.dense, False
 
     def write(self, write: PredictedWrite, inputs: Sequence[Tensor] = (), history: History | None = None) -> Tensor:
         """Record the write, and make it the target's grad_fn if it has a history."""

@@ -19,6 +19,7 @@ from gradsan.static.values import (
     constant,
     number,
     tensors_in,
+    tuple_of,
     unknown,
 )
 
@@ -46,7 +47,8 @@ def _grad(run: Run, call: Call) -> Value:
     higher = constant(call.get(4, "create_graph", FALSE), True)
     retain = bool(constant(call.get(3, "retain_graph"), True) or higher)
     run.tape.backward(outputs, call.at, retain=retain, inputs=inputs, accumulate=False)
-    return Seq([Tensor(run.tape.record("", outputs if higher else ()), known=True) for _ in inputs], exact=False)
+    gradients = (Tensor(run.tape.record("", outputs if higher else ()), known=True) for _ in inputs)
+    return tuple_of(*gradients, exact=False)
 
 
 def _checkpoint(run: Run, call: Call) -> Value:

@@ -71,7 +71,7 @@ def configured_optimizers(run: Run, module: Instance, at: CallPath) -> Value:
     """Lightning's `self.optimizers()`."""
     if "<optimizers>" not in module.attributes:
         found = list(_optimizers_in(run.call_method(module, "configure_optimizers", Call(at))))
-        module.attributes["<optimizers>"] = Seq(found) if len(found) > 1 else found[0] if found else unknown()
+        module.attributes["<optimizers>"] = Seq(found, kind="list") if found[1:] else found[0] if found else unknown()
     return module.attributes["<optimizers>"]
 
 

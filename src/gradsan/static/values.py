@@ -30,12 +30,17 @@ class Span(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Seq:
-    """A list, a tuple or a generator's items."""
+    """The items of a list, a tuple or any other iterable."""
 
     items: "list[Value]" = field(default_factory=list)
     exact: bool = True  # else the real one may be longer
     ahead: list[Save] | None = None  # for an iterator, the saves that it would make only as its items are asked for
     longest: int | None = None  # a deque's `maxlen`
+    kind: Literal["list", "tuple", ""] = ""  # empty for any other iterable
+
+    def like(self, items: "list[Value]", exact: bool = True) -> "Seq":
+        """A new one of the same type, with items that come from this one's."""
+        return Seq(items, self.exact and exact, kind=self.kind)
 
 
 @dataclass(slots=True, eq=False)
@@ -132,7 +137,7 @@ class Optimizer:
 
     @property
     def groups(self) -> Seq:
-        return Seq([Map({"params": Seq([*self.parameters], exact=False)}, exact=False)])
+        return Seq([Map({"params": Seq([*self.parameters], exact=False, kind="list")}, exact=False)], kind="list")
 
 
 @dataclass(slots=True, eq=False)
@@ -189,6 +194,10 @@ class Call:
 def const(value: Any) -> Const:
     """A known value. `None`, `True` and `False` are one object each, so that they can be told by `is`."""
     return NONE if value is None else TRUE if value is True else FALSE if value is False else Const(value)
+
+
+def tuple_of(*items: Value, exact: bool = True) -> Seq:
+    return Seq([*items], exact, kind="tuple")
 
 
 def bound(receiver: Value, method: str) -> Partial:
