@@ -159,7 +159,12 @@ def _position(statement: ast.stmt) -> tuple[int, int]:
 
 
 def is_bound_in(variable: ast.expr, region: ast.AST) -> bool:
-    return any(key(target) == key(variable) for node in ast.walk(region) for target, _ in bindings(node))
+    return key(variable) in _bound_in(region)
+
+
+@lru_cache(maxsize=1024)
+def _bound_in(region: ast.AST) -> frozenset[str]:
+    return frozenset(key(target) for node in ast.walk(region) for target, _ in bindings(node))
 
 
 def sources(value: ast.expr) -> Iterator[ast.expr]:
@@ -197,9 +202,15 @@ def _values_by_name(scope: SourceNode[ast.AST]) -> dict[str, list[ast.expr]]:
 
 def reads(node: ast.AST) -> set[str]:
     """The names and dotted names that are read in it."""
-    parts = (part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute))
-    updated = (part.target for part in ast.walk(node) if isinstance(part, ast.AugAssign))
-    return {key(part) for part in parts if isinstance(part.ctx, ast.Load)} | set(map(key, updated))
+    return set(_reads(node))
+
+
+@lru_cache(maxsize=4096)
+def _reads(node: ast.AST) -> frozenset[str]:
+    parts = list(ast.walk(node))
+    loaded = (part for part in parts if isinstance(part, ast.Name | ast.Attribute) and isinstance(part.ctx, ast.Load))
+    updated = (part.target for part in parts if isinstance(part, ast.AugAssign))
+    return frozenset(map(key, (*loaded, *updated)))
 
 
 def is_read_again(variable: Expression) -> bool:
