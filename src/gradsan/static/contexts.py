@@ -32,7 +32,9 @@ def enter(run: Run, items: Sequence[ast.withitem], body: Sequence[ast.stmt], sco
             tape.doubts += doubt
             ended.append(enter(run, items[1:], body, scope))
             tape.doubts -= doubt
-            raised, run.raised = "" if doubt else run.raised, ""  # the manager cleans up, and may swallow it
+            if run.raised and doubt:  # the manager may swallow it
+                ended[0], run.raised = None, ""
+            raised, run.raised = run.raised, ""  # so that the manager cleans up
 
     enabled, hooks = tape.grad_enabled, tape.hooks
     _manage(run, item.context_expr, scope, inside)
