@@ -2,6 +2,7 @@
 
 import runpy
 from concurrent.futures import ThreadPoolExecutor
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,12 @@ def test_such_a_write_in_an_installed_package(project):
     project.write("site-packages/filler.py", "from torch import fill_\ndef fill(w):\n    fill_(w.data, 2)\n")
     source = LOOP.format(imports="import filler", write="filler.fill(w)")
     assert "data-write" in report_on(project, source, PYTHONPATH=str(project.folder / "site-packages"))
+
+
+def test_a_module_is_loaded_late_from_a_path_object(watcher, tmp_path):
+    (path := tmp_path / "late.py").write_text("answer = 42")
+    exec(SourceFileLoader("late", path).get_code("late"), scope := {})
+    assert scope["answer"] == 42
 
 
 def test_such_a_write_in_a_cell(project):

@@ -48,7 +48,7 @@ def kernel_for(handle: Any) -> Callable[..., Any]:
 
 def _load_module(switch: Switch, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
     """Reads a module that is imported late before it runs."""
-    if not switch.is_thorough and is_in_file(loader.path):
+    if not switch.is_thorough and is_in_file(str(getattr(loader, "path", ""))):
         switch.stay_thorough()
     return original(loader, *args, **kwargs)
 
