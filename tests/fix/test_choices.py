@@ -136,6 +136,41 @@ def test_a_dtype_that_only_evaluation_widens_is_kept(project):
     assert "y = y.clone()" in fix(project, source)[0]
 
 
+@pytest.mark.parametrize(("between", "is_moved"), [("idle.step()", True), ("decay.step()", False)])
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_step_moves_past_an_optimizer_but_not_past_its_scheduler(project, between, is_moved):
+    source = f"""
+    first, second = torch.optim.SGD(other.parameters(), 0.1), torch.optim.SGD(net.parameters(), 0.1)
+    idle, decay = torch.optim.SGD([nn.Parameter(x)]), torch.optim.lr_scheduler.StepLR(first, 30)
+    score = other(net(x))
+    loss = score.sum()
+    score.square().sum().backward(retain_graph=True, inputs=list(other.parameters()))
+    first.step()
+    {between}
+    loss.backward(inputs=list(net.parameters()))
+    second.step()
+    """
+    text, report = fix(project, source)
+    assert report.findings[0].fixes[0].verdict == "verified"
+    assert (text.index("first.step()") > text.index(between)) == is_moved
+
+
+@pytest.mark.parametrize(
+    ("mode", "edit"), [("eval()", "functional_call"), ("train(not len(x))", "saved_tensors_hooks")]
+)
+def test_a_pass_that_may_train_later_keeps_its_own_statistics(project, mode, edit):
+    source = f"""
+    net = nn.Sequential(net, nn.BatchNorm1d(4))
+    net.{mode}
+    loss = net(x).square().sum()
+    net.train()
+    net(x + 1)
+    loss.backward()
+    """
+    text, report = fix(project, source)
+    assert (edit in text, report.findings[0].fixes[0].verdict) == (True, "verified")
+
+
 @pytest.mark.parametrize("batch", ["x * 0", "x * float('nan')"])
 def test_zeros_and_nans_verify_nothing(project, batch):
     text, report = fix(project, f"y = net(x).exp()\ny += 1\nloss = (y * ({batch})).sum()\nloss.backward()")

@@ -3,12 +3,14 @@
 import ast
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import islice
 
+from gradsan.edits.holders.project import Project
 from gradsan.model.findings import Edit, Frame
-from gradsan.source import aliases, files
+from gradsan.source import aliases, files, ops
+from gradsan.source.name_hints import Hint, suggests
 from gradsan.source.nodes import FUNCTIONS, SourceNode, Statement
 from gradsan.source.syntax import called_name
 
@@ -18,7 +20,7 @@ _TRAINING = frozenset({"zero_grad", "backward", "manual_backward", "step", "clip
 _PLAIN = frozenset({"item", "detach", "float", "int", "len", "append", "print", "format", "round", "tolist", "cpu"})
 
 
-def unchecked_crossing(edits: Sequence[Edit], helpers: Collection[str] = ()) -> str:
+def unchecked_crossing(edits: Sequence[Edit], project: Project, helpers: Collection[str] = ()) -> str:
     """Names a statement that now runs on the other side of a moved one and may notice. Empty if there is none.
 
     `helpers` are functions of other files that are known to run a backward.
@@ -28,7 +30,7 @@ def unchecked_crossing(edits: Sequence[Edit], helpers: Collection[str] = ()) -> 
         span = _statements(file, min(*left, *arrived), max(*left, *arrived)) if left and arrived else []
         compared = _compared(span[0], helpers) if span else set()
         for statement in span:
-            is_seen = statement.node in compared and not _may_run_only_later(statement.node)
+            is_seen = statement.node in compared and not _may_act_only_later(statement, project)
             if not (statement.node.lineno in left or is_seen or _only_logs(statement, compared)):
                 where = files.place(file, statement.node.lineno, os.path.basename(file))
                 return f"the code at {where} now runs in another order, and not all that it does can be compared"
@@ -77,7 +79,34 @@ def _compared(statement: Statement, helpers: Collection[str]) -> set[ast.stmt]:
     return found
 
 
-def _may_run_only_later(node: ast.stmt) -> bool:
+def _may_act_only_later(statement: Statement, project: Project) -> bool:
+    """Whether it, or a function that it calls, may do past the compared steps what it does not do in them."""
+    for code in _with_callees(statement, project):
+        steps = (code.at(call) for call in _calls(code.node) if called_name(call) == "step")
+        if _has_condition(code.node) or not all(_is_an_optimizers(step, project) for step in steps):
+            return True
+    return False
+
+
+def _with_callees(statement: Statement, project: Project) -> Iterator[SourceNode[ast.AST]]:
+    """The statement, and each of the project's functions that has the name of one that it leads to."""
+    waiting, followed = list[SourceNode[ast.AST]]([statement]), set(_TRAINING)
+    while waiting:
+        yield (code := waiting.pop())
+        for name in {called_name(call) for call in _calls(code.node)} - followed:
+            followed.add(name)
+            if not ops.find(name):
+                waiting += (spot for spot in project.named(name, code) if isinstance(spot.node, FUNCTIONS))
+
+
+def _is_an_optimizers(step: SourceNode[ast.Call], project: Project) -> bool:
+    """Any other `step` keeps a count of its own, as a scheduler's does. Without a trial, only the name tells."""
+    if not project.is_strict:
+        return not suggests(step.text, Hint.SCHEDULER)
+    return (step.file, step.node.end_lineno, step.node.end_col_offset) in project.module_calls.steps
+
+
+def _has_condition(node: ast.AST) -> bool:
     """Whether it has a condition that may first hold past the compared steps, unlike a test for None."""
     tests = (part.test for part in ast.walk(node) if isinstance(part, ast.If | ast.IfExp | ast.While))
     return any(not (isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is | ast.IsNot)) for test in tests)

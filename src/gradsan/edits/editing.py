@@ -59,7 +59,7 @@ class Candidate:
             return f"the write no longer reaches any other holder of the tensor: {holder}"
         if self.may_promote and project.autocasts_only_later:
             return "the result may get a wider dtype under `autocast`, which the compared steps did not use"
-        return unchecked_crossing(self.edits, self.helpers) if self.reorders else ""
+        return unchecked_crossing(self.edits, project, self.helpers) if self.reorders else ""
 
     def as_fix(self, finding: Finding) -> Fix:
         """The untested suggestion. Callers are looked for only in the files that the finding passes through."""

@@ -1,10 +1,11 @@
-"""In a trial's processes: notes which modules each call in the source runs, which the source alone rarely shows."""
+"""In a trial's processes: notes which modules and optimizers each call runs, which the source alone rarely shows."""
 
 import inspect
 import json
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
@@ -12,9 +13,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradsan.edits.holders.project import CALLS, UNKNOWN_LAYER
+from gradsan.engine.patching import transparent
+from gradsan.engine.program import stacks
 from gradsan.engine.values.weak_table import WeakTable
 from gradsan.source.owners import Owner, owner
 
@@ -22,8 +25,11 @@ _Layer = str | tuple[str, int]  # a name of PyTorch's, or the file and line of a
 _MODULE_FILE = nn.Module.__call__.__code__.co_filename
 
 
-def start(folder: Path) -> RemovableHandle:
-    return nn.modules.module.register_module_forward_pre_hook(_ModuleCalls(folder).note)
+def start(folder: Path) -> ExitStack:
+    calls, hooks = _ModuleCalls(folder), ExitStack()
+    hooks.callback(nn.modules.module.register_module_forward_pre_hook(calls.note).remove)
+    hooks.callback(register_optimizer_step_post_hook(transparent(calls.note_step)).remove)
+    return hooks
 
 
 class _ModuleCalls:
@@ -47,6 +53,14 @@ class _ModuleCalls:
             self._write("call", [frame.f_code.co_filename, *_end(*call)], [*_layers(module)])
             if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
                 self._write("autocast", [], [])
+
+    def note_step(self, *_: Any) -> None:
+        """Notes the calls that led to an optimizer's step, as a scheduler or an environment has a `step` too."""
+        if torch.compiler.is_compiling():
+            return
+        for frame in stacks.live_frames(sys._getframe()):
+            if owner(file := frame.f_code.co_filename) is not Owner.TORCH:
+                self._write("step", [file, *_end(frame.f_code, frame.f_lasti)], [])
 
     def _note_attributes(self, root: nn.Module) -> None:
         """Notes what each attribute of the modules runs, which covers the submodules that only evaluation calls."""

@@ -24,17 +24,18 @@ class ModuleCalls:
     by_call: Mapping[tuple[str, int, int], set[Layers]] = field(default_factory=dict)  # by file and end of the call
     by_attribute: Mapping[tuple[str, str], set[Layers]] = field(default_factory=dict)  # by class and attribute
     under_autocast: bool = False  # some call ran under it
+    steps: frozenset[tuple[str, int, int]] = frozenset()  # the calls that led to an optimizer's step, as in `by_call`
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         """What the processes of a trial noted."""
-        found: dict[str, dict[Any, set[Layers]]] = {"call": {}, "attribute": {}, "autocast": {}}
+        found: dict[str, dict[Any, set[Layers]]] = {"call": {}, "attribute": {}, "autocast": {}, "step": {}}
         for path in folder.glob("*" + CALLS):
             *lines, _unfinished = path.read_text().split("\n")
             for kind, key, layers in map(json.loads, lines):
                 steps = tuple(layer if isinstance(layer, str) else tuple(layer) for layer in layers)
                 found[kind].setdefault(tuple(key), set()).add(steps)
-        return cls(found["call"], found["attribute"], bool(found["autocast"]))
+        return cls(found["call"], found["attribute"], bool(found["autocast"]), frozenset(found["step"]))
 
 
 class Unshown(Exception):

@@ -191,7 +191,7 @@ def why(fault: Fault) -> str:
 
 def values(fault: Fault) -> str:
     if fault.intact and not fault.silent:
-        return "the saved values were still the same, but PyTorch checks only the version, which any write moves"
+        return "at that step the values were still the same, but PyTorch checks only the version, which any write moves"
     return _moved(fault.change) if fault.silent and fault.change else ""
 
 

@@ -3,9 +3,10 @@
 import ast
 from collections.abc import Iterator
 
+from gradsan.detectors.inplace.codes import Code
 from gradsan.edits import editing
 from gradsan.edits.editing import Candidate, Inapplicable, Splice, edits, insert_before
-from gradsan.edits.timeline import calls
+from gradsan.edits.timeline import calls, statements_above
 from gradsan.model.findings import Finding, Site
 from gradsan.source import aliases, ops
 from gradsan.source.nodes import SourceNode, call_chain, spot_of
@@ -18,8 +19,8 @@ def copied(finding: Finding) -> Iterator[Candidate]:
     if kind not in ("parameter", "buffer"):
         return
     splices: list[Splice] = []
-    for site in finding.saves:
-        call = _module_call(site, finding)
+    passes = [_module_call(site, finding) for site in finding.saves]
+    for call in passes:
         module = call.at(call.node.func).text.removesuffix(".forward")
         torch, imports = editing.torch_name(call)
         positional = ", ".join(call.at(value).text for value in call.node.args) + "," * (len(call.node.args) == 1)
@@ -35,7 +36,23 @@ def copied(finding: Finding) -> Iterator[Candidate]:
             editing.replace(call, f"{torch}.func.functional_call({arguments})"),
         ]
     if splices:
-        yield Candidate(f"run this pass on a copy of the {kind}s", edits(splices))
+        yield Candidate(f"run this pass on a copy of the {kind}s", edits(splices), doubt=_lost_update(finding, passes))
+
+
+def _lost_update(finding: Finding, passes: list[SourceNode[ast.Call]]) -> str:
+    """Why a pass may itself write what it is given a copy of, if only past the compared steps."""
+    if finding.code == Code.BATCHNORM_STATISTICS and not all(map(_follows_eval, passes)):
+        return "if this pass ever runs in training mode, it updates only the copy of the running statistics"
+    if finding.code == Code.EMBEDDING_MAX_NORM:
+        return "if this pass looks up a row that is too long, `max_norm` shortens only its copy"
+    return ""
+
+
+def _follows_eval(call: SourceNode[ast.Call]) -> bool:
+    """Whether the last statement above it that sets a mode is a plain `eval()` of its module."""
+    above = statements_above(call.statement)
+    switches = [node for node in above if any(calls(node, "eval")) or any(calls(node, "train"))]
+    return bool(switches) and ast.unparse(switches[-1]) == f"{aliases.key(call.node.func)}.eval()"
 
 
 def _module_call(site: Site, finding: Finding) -> SourceNode[ast.Call]:

@@ -61,9 +61,9 @@ def rules(finding: Finding) -> list[Rule]:
         case Code.DDP_BUFFER_BROADCAST:
             return [flags.keep_buffers_local, *for_tensors.AT_READER]
         case Code.EMBEDDING_MAX_NORM:
-            return [copies.of_saved_operand, model_state.copied]
+            return [*_OF_WEIGHTS, copies.of_all_saves]
         case Code.BATCHNORM_STATISTICS:
-            return [model_state.copied]
+            return [model_state.copied, copies.of_all_saves]
         case Code.STALE_GRAPH:  # a copy of the weights would match the reference, and keep a graph that only grows
             return [*_CARRIED, *_REORDERED]
         case _ if _is_rollout(finding):  # likewise
