@@ -58,6 +58,7 @@ class FreedGraph:
         updated = self._updated_since(first, leaves)
         has_optimizer = any(weights & old_ids for weights in optimizers)
         lost_gradient = first.accumulates and bool(old_leaves) and all(map(_has_no_gradient, old_leaves))
+        slopes = (call for call in calls if call.keeps_graph and not call.accumulates)
         return SecondBackward(
             used_at,
             backward.step,
@@ -71,6 +72,7 @@ class FreedGraph:
                 have_optimizer=has_optimizer,
                 lost_gradient=lost_gradient,
                 are_run_again=current.runs_again(current.below(old), first),
+                are_differentiated=any(old & (current.reached_by(call) or set()) for call in slopes),
             ),
             others_are_updated=bool(updated - old_ids),
             first_trains_others=bool(first_others),

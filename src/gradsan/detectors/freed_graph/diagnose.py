@@ -104,7 +104,7 @@ def _cure(fault: SecondBackward, carried: Sequence[Carrier], second: Sequence[So
         if weights.have_optimizer and fault.others_are_updated and any(map(_is_read_after_loop, carried)):
             return Cure.DETACH_IN_FIRST
         is_constant = fault.others_are_updated or (fault.second_trains_others and not weights.have_optimizer)
-        return Cure.MAKE_CONSTANT if is_constant else Cure.KEEP_GRAPH
+        return Cure.MAKE_CONSTANT if is_constant and not weights.are_differentiated else Cure.KEEP_GRAPH
     if second and sums.continued_sum(second[0]):
         return Cure.RESTART_SUM
     if are_updated:

@@ -28,6 +28,7 @@ class OldWeights:
     have_optimizer: bool = False
     lost_gradient: bool = False  # what the first backward gave them has been cleared
     are_run_again: bool = False  # the second loss has a pass of its own through them
+    are_differentiated: bool = False  # `autograd.grad` goes through what they made, and fails if that is a constant
 
 
 @dataclass(frozen=True)
