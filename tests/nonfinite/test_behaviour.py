@@ -303,3 +303,19 @@ def test_a_thread_leaves_the_gradients_of_another_alone():
         pool.submit(faulty).result()
     assert readers == {threading.get_ident()}
     assert [finding.causes[0].op for finding in watcher.findings] == ["sqrt"]
+
+
+@pytest.mark.parametrize(
+    "as_input", [torch.Tensor.log_softmax, lambda logits, _: logits], ids=["log_softmax", "logits"]
+)
+def test_log_probabilities_as_the_target_of_kl_div(as_input):
+    model = nn.Linear(3, 4)
+    update = by_optimizer(model)
+    with gradsan.watch(keep_going=True) as watcher:
+        for _ in range(6):
+            target = torch.randn(2, 4).log_softmax(1)
+            nn.KLDivLoss(reduction="batchmean")(as_input(model(torch.ones(2, 3)), 1), target).backward()
+            update()
+    [finding] = watcher.findings
+    assert (finding.code, finding.causes[0].op) == ("nan-forward", "kl_div")
+    assert "log_target=True" in finding.fixes[0].title

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradsan.detectors.nonfinite.events import Values
+from gradsan.edits import carriers
 from gradsan.model.events import Frames
 from gradsan.model.findings import Frame
 from gradsan.source import aliases, files, lineage, nodes, op_lines, syntax
@@ -44,11 +45,18 @@ class Clue:
         return bool(self.values and self.values.nan)
 
 
-def clues(stack: Frames, look_up: LookUp, in_graph: Collection[Frame], imported: Sequence[str]) -> list[Clue]:
-    """For the operands of the stack's innermost expression, likeliest first. The `in_graph` spans are ruled out."""
+def clues(
+    stack: Frames, look_up: LookUp, in_graph: Collection[Frame], imported: Sequence[str], *, is_setting: bool
+) -> list[Clue]:
+    """For the operands of the stack's innermost expression, likeliest first. The `in_graph` spans are ruled out.
+
+    `is_setting` says that the value is one that a module may have been made with, as a loss's class weights are.
+    """
     path = files.nodes_at(stack[-1]) if stack else []
     trail = _Trail(look_up, {_span(frame) for frame in in_graph}, imported)
-    found = [clue for operand in syntax.operands(path[-1]) for clue in trail.back(operand, stack)] if path else []
+    callee = [node.func for node in path[-1:] if is_setting and isinstance(node, ast.Call)]
+    operands = [*callee, *syntax.operands(path[-1])] if path else []
+    found = [clue for operand in operands for clue in trail.back(operand, stack)]
     return sorted(found, key=lambda clue: clue.values is None)
 
 
@@ -62,12 +70,25 @@ def _risk(node: ast.AST) -> str:
             return "" if _cannot_be_zero(divisor) else "a division by 0 is not finite"
         case ast.BinOp(op=ast.Mult()) if _INFINITY.search(ast.unparse(node)):
             return "0 times an infinity is NaN"
-        case ast.BinOp(op=ast.Pow(), right=ast.Constant(value=float(power))) if power % 1:
-            return "a fractional power of a negative number is NaN"
+        case ast.BinOp(op=ast.Pow(), left=base, right=power):
+            return _risk_of_power(base, power)
+        case ast.Call(args=[*_, power]) if syntax.called_name(node) in ("pow", "pow_", "power"):
+            return _risk_of_power(syntax.receiver(node) or node.args[0], power)
         case ast.Call() if (name := syntax.called_name(node)) in _RISKS:
             operands = syntax.operands(node)
             is_guarded = name.startswith(("log", "sqrt", "rsqrt")) and all(map(_cannot_be_zero, operands))
             return "" if is_guarded and operands else f"`{name}` {_RISKS[name]}"
+    return ""
+
+
+def _risk_of_power(base: ast.expr, power: ast.expr) -> str:
+    match power:
+        case _ if _cannot_be_zero(base):
+            return ""
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant()):
+            return "a negative power of 0 is Inf"
+        case ast.Constant(value=float(number)) if number % 1:
+            return "a fractional power of a negative number is NaN"
     return ""
 
 
@@ -156,7 +177,8 @@ def _bindings(variable: ast.Name | ast.Attribute, here: Frames) -> Iterator[tupl
     name = aliases.key(variable)
     if isinstance(variable, ast.Attribute):
         classes = [node for node in spot.outwards() if isinstance(node, ast.ClassDef)]
-        yield from ((value, here[-1:]) for each in classes[:1] for value in lineage.assigned_to(each, name))
+        values = (value for each in classes[:1] for value in lineage.assigned_to(each, name))
+        yield from ((value, (carriers.frame_of(spot.at(value)),)) for value in values)  # often in another method
         return
     for scope, stack in ((spot.scope, here), (spot.tree, (Frame(spot.file, 1, function="<module>"),))):
         given = [each for each in _given(name, scope) if scope is not spot.scope or _is_before(each, spot, variable)]

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from math import inf
 
-from gradsan.detectors.nonfinite.events import HALF, Incident, Op, Values
+from gradsan.detectors.nonfinite.events import HALF, Incident, Op, Reading, Singularity, Values
 
 # Ops that can drop a bad value, or its gradient. A value behind one that was not probed may be harmless.
 _SELECTORS = frozenset(
@@ -26,7 +26,9 @@ _INPUTS = {
     **dict.fromkeys(("other", "target", "weight", "key", "x2", "mat1", "batch1", "tensor1", "vec", "tensor"), 1),
     **dict.fromkeys(("value", "batch2", "tensor2"), 2),
     **dict.fromkeys(("mat2", "exponent"), -1),
+    "pos_weight": 3,
 }
+_NEGATIVE_TARGET = Singularity("`kl_div` gives NaN for a finite target, as it does for a negative one", in_forward=True)
 
 
 class Kind(Enum):
@@ -145,6 +147,14 @@ def first_selector_after(start: Op, ops: list[Op]) -> Op | None:
 def _determinant_in(op: Op) -> Op | None:
     """`logdet` is a `slogdet`, and a `where` that puts NaN for a negative sign."""
     return next((source for _, source in op.edges() if (op.name, source.name) == ("where", "slogdet")), None)
+
+
+def _kl_div_in(op: Op) -> Op | None:
+    """`kl_div` is `xlogy(target, target) - target * input`, whose first term is outside the graph."""
+    product = op.inputs[1] if op.name == "sub" and op.inputs[0] is None else None
+    if product and product.name == "mul" and any(frame.function == "kl_div" for frame in product.locate().frames[-1:]):
+        return replace(product, name="kl_div", reading=Reading(singularity=_NEGATIVE_TARGET))
+    return None
 
 
 def _input_at(op: Op, name: str) -> int | None:
@@ -267,6 +277,8 @@ class _Forward:
             return Origin(Kind.OVERFLOW, grower, sure=False, values=values)
         if joiner and (determinant := _determinant_in(joiner)):
             return Origin(Kind.RESULT, determinant, sure=False, values=values)
+        if joiner and not any(map(self._known.get, chain)) and (divergence := _kl_div_in(joiner)):
+            return Origin(Kind.SINGULAR, divergence)
         if joiner:
             return Origin(Kind.DATA, user if values else joiner, sure=False, values=values)
         if maker := divider or next((op for op in chain if op.is_function), None):

@@ -21,6 +21,7 @@ _REMEDIES = {
     "slogdet": "keep the matrix at full rank; `logdet` also needs a positive determinant, and `slogdet` does not",
     "qr": "add a small multiple of the identity, so that the matrix has full rank",
     "mean nll_loss nll_loss2d": "sum, and divide by `max(count, 1)`",
+    "kl_div": "give it probabilities as the target, or pass `log_target=True` for log-probabilities",
     "ctc_loss": "pass `zero_infinity=True`, or drop the samples whose target is too long for their input",
 }
 _BY_OP = {op: remedy for names, remedy in _REMEDIES.items() for op in names.split()}

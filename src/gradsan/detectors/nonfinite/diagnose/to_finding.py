@@ -215,7 +215,9 @@ class _Report:
         in_graph = {site.innermost for each in ops if (site := site_of(each.locate().frames))}
         site = site_of(op.locate().frames)
         stack = (*site.callers[::-1], *site.stack) if site else ()
-        return data_trail.clues(stack, self._harm.look_up, in_graph, self._harm.files)
+        has_bad_weight = any(values.bad for name, values in op.reading.saved.items() if name.endswith("weight"))
+        is_setting = has_bad_weight and self._origin.kind is Kind.DATA
+        return data_trail.clues(stack, self._harm.look_up, in_graph, self._harm.files, is_setting=is_setting)
 
     def _data(self, op: Op, values: Values | None, clues: list[data_trail.Clue]) -> Finding:
         holder = next((clue for clue in clues if clue.values), None)
