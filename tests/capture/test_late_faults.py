@@ -1,7 +1,6 @@
 """Faults that start after the careful steps, when gradsan has taken its quick paths."""
 
 import runpy
-from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import pytest
 import torch
 
 import gradsan
-from gradsan.engine import compat
 from gradsan.engine.program import unwrapped_writes
 from gradsan.watching.watcher import session
 
@@ -72,12 +70,21 @@ def test_which_source_spells_a_write_that_is_no_method_call(project, source, is_
     assert unwrapped_writes.is_in_file(project.write("site-packages/some.py", source)) == is_spelled
 
 
-def test_a_block_without_grad_is_paused_again_once_a_thread_has_ended(watcher):
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-    with torch.no_grad():
-        assert not compat.watching_writes()
-    assert compat.watching_writes()
+def test_a_block_without_grad_is_paused_again_once_a_thread_has_ended(project):
+    """In a process of its own, as a graph that an earlier test has left would rule out a pause."""
+    source = """
+        import concurrent.futures, gradsan, torch
+        from gradsan.engine.compat import watching_writes
+        with gradsan.watch():
+            for _ in range(4):
+                torch.ones(1, requires_grad=True).exp().backward()
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                pool.submit(int).result()
+            with torch.no_grad():
+                print(watching_writes())
+            print(watching_writes())
+    """
+    assert project.python(project.write("train.py", source)).stdout.split() == ["False", "True"]
 
 
 @pytest.mark.parametrize("write", UNWRAPPED)
