@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
@@ -13,22 +12,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradsan.edits.holders.project import CALLS, UNKNOWN_LAYER
-from gradsan.engine.patching import transparent
+from gradsan.engine.patching import Patches
 from gradsan.engine.program import stacks
 from gradsan.engine.values.weak_table import WeakTable
 from gradsan.source.owners import Owner, owner
+from gradsan.watching.watcher import session
 
 _Layer = str | tuple[str, int]  # a name of PyTorch's, or the file and line of a function
 _MODULE_FILE = nn.Module.__call__.__code__.co_filename
 
 
-def start(folder: Path) -> ExitStack:
-    calls, hooks = _ModuleCalls(folder), ExitStack()
+def start(folder: Path) -> Patches:
+    calls, hooks = _ModuleCalls(folder), Patches()
     hooks.callback(nn.modules.module.register_module_forward_pre_hook(calls.note).remove)
-    hooks.callback(register_optimizer_step_post_hook(transparent(calls.note_step)).remove)
+    hooks.listen(session().steps.finished, calls.note_step)  # a hook of our own would count as the program's
     return hooks
 
 
@@ -56,8 +55,6 @@ class _ModuleCalls:
 
     def note_step(self, *_: Any) -> None:
         """Notes the calls that led to an optimizer's step, as a scheduler or an environment has a `step` too."""
-        if torch.compiler.is_compiling():
-            return
         for frame in stacks.live_frames(sys._getframe()):
             if owner(file := frame.f_code.co_filename) is not Owner.TORCH:
                 self._write("step", [file, *_end(frame.f_code, frame.f_lasti)], [])
