@@ -43,6 +43,7 @@ def x():
 @pytest.fixture
 def copied():
     """Bytes of copies since the test began."""
+    torch.ones(1, requires_grad=True).backward()  # until the next backward, PyTorch may hold an earlier one that failed
     gc.collect()
     before = session().saves.budget.used
     return lambda: session().saves.budget.used - before
