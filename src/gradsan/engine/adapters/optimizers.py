@@ -48,12 +48,15 @@ class _Steps:
         if torch.compiler.is_compiling():
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is not None and len(args) <= 2 and _is_pytorchs(type(optimizer).step):
-            return args[:1], kwargs | {"closure": transparent(self._run_closure, closure, optimizer)}
-        self._update(optimizer, may_pause=closure is None)
-        if closure is not None and len(args) <= 2 and type(optimizer).step is LBFGS.step:
-            return args[:1], kwargs | {"closure": transparent(self._run_between_updates, closure, optimizer)}
-        return None
+        step, can_wrap = type(optimizer).step, closure is not None and len(args) <= 2
+        if can_wrap and _is_pytorchs(step):
+            run = self._run_closure
+        else:
+            self._update(optimizer, may_pause=closure is None)
+            if not (can_wrap and step is LBFGS.step):
+                return None
+            run = self._run_between_updates
+        return args[:1], kwargs | {"closure": transparent(run, closure, optimizer)}
 
     def _run_closure(self, closure: Callable[[], Any], optimizer: Optimizer) -> Any:
         loss = closure()

@@ -85,8 +85,8 @@ class SaveIndex:
         if address not in listed and self._listed < len(self.pending) and _has_other_aliases(tensor, storage):
             with self.lock:
                 unlisted, self._listed = self.pending[self._listed :], len(self.pending)
-                for known in unlisted:
-                    if (save := known()) is not None and type(save) is Save:  # `track` lists all others
+                for save in alive(unlisted):
+                    if type(save) is Save:  # `track` lists all others
                         listed.update([each._cdata for each in memory.storages(save.tensor)])
         return address in listed
 
